@@ -1,0 +1,1 @@
+"""Braze, a torch.compile backend on MLIR and Triton."""

@@ -1,0 +1,1 @@
+"""The IR: ops, types, verifiers and the index algebra."""
