@@ -1,0 +1,140 @@
+"""The kernel level.
+
+A kernel is a function from tensors to tensors, whose body computes numbers. Its attribute `loop.axes` names the loops
+and their extents. Nesting follows from dependence: a value varies along the axes that its indices and operands name,
+`loop.reduce` closes loops, and `loop.store` runs over those that are left. Reductions that name the same axis are
+siblings, and share the values along it.
+
+A scheduled kernel is a list of `loop.grid`s, one for each launch. There an axis has become a coordinate of the program,
+the counter of an `scf.for` (its attribute `loop.counter`), and a lane: a value that names lanes is a tile.
+
+An `index` counts elements from the start of the tensor. A `mask` is a list of expressions, and holds where none is
+negative. Expressions name the result of a `loop.check` by its `name`, and list it among the op's `indices`.
+"""
+
+from braze.dialects.definitions import (
+    FLAG,
+    INT,
+    SIZE,
+    STRING,
+    define,
+    dict_of,
+    list_of,
+    one_of,
+    optional,
+    require,
+)
+from braze.dialects.graph import Op, Value
+from braze.dialects.tensor_ops import COMBINERS, REDUCTIONS, SCANS, verify_accumulation
+from braze.dialects.types import DType, TensorType
+
+MASK = optional(list_of(SIZE))
+KERNEL_ATTRS = {"loop.axes": optional(dict_of(SIZE)), "loop.in_place": FLAG, "loop.device": optional(STRING)}
+
+# The symbol for a program's number within its `loop.part`.
+PROGRAM = "program"
+
+
+def _numbers(op: Op, values: list[Value]) -> None:
+    require(op, all(isinstance(value.type, DType) for value in values), "works on numbers")
+
+
+def _verify_access(op: Op, value: Value) -> None:
+    tensor = op.operands[0]
+    require(op, isinstance(tensor.type, TensorType), "needs a tensor as its first operand")
+    require(op, value.type is tensor.dtype, f"accesses {tensor.type} as {value.type}")
+
+
+@define("loop.output", "initial*")
+def _output(op: Op) -> None:
+    """A result of the kernel. It starts as `initial` if that is given, and is otherwise unspecified."""
+    require(op, isinstance(op.result.type, TensorType), "returns a tensor")
+    require(op, [value.type for value in op.operands] in ([], [op.result.type]), "starts as one tensor of its own type")
+
+
+@define("loop.load", "tensor indices*", index=SIZE, mask=MASK)
+def _load(op: Op) -> None:
+    """The element at `index`. Where the mask fails, nothing is read and the value is unspecified."""
+    _verify_access(op, op.result)
+
+
+@define("loop.store", "tensor value indices*", "", index=SIZE, mask=MASK, combine=optional(one_of(*COMBINERS)))
+def _store(op: Op) -> None:
+    """Writes `value` at `index`, or combines it atomically, at each point of the axes that the op depends on."""
+    _verify_access(op, op.operands[1])
+
+
+@define("loop.index", "indices*", value=SIZE)
+def _index(op: Op) -> None:
+    """The value of an expression."""
+    require(op, op.result.type in (DType.I32, DType.I64), "returns an i32 or an i64")
+
+
+@define("loop.test", "indices*", mask=list_of(SIZE))
+def _test(op: Op) -> None:
+    """Whether the mask holds."""
+    require(op, op.result.type is DType.BOOL, "returns an i1")
+
+
+@define("loop.check", "value indices*", name=STRING, size=SIZE, wrap=FLAG, mask=MASK)
+def _check(op: Op) -> None:
+    """Turns data into an index below `size`. Where the mask holds, any other value is an error at run time."""
+    require(op, op.operands[0].type is DType.I64 and op.result.type is DType.I64, "takes and returns an i64")
+
+
+@define("loop.philox", "seed offset position")
+def _philox(op: Op) -> None:
+    """The word of `braze.random` at a row-major position, which must be a `loop.index`."""
+    typed = all(value.type is DType.I64 for value in op.operands) and op.result.type is DType.U32
+    require(op, typed, "takes three i64 and returns a ui32")
+
+
+@define("loop.reduce", "value position*", kind=one_of(*REDUCTIONS), axes=list_of(STRING))
+def _reduce(op: Op) -> None:
+    """Reduces along axes, or along lanes once scheduled. `argmax` and `argmin` give the winners' least `position`."""
+    _numbers(op, [*op.operands, op.result])
+    positions = [DType.I64] if op.attrs["kind"].startswith("arg") else []
+    given = [value.type for value in op.operands[1:]]
+    require(op, given == positions, "takes an i64 position for argmax and argmin, and none otherwise")
+    verify_accumulation(op, op.operands[0].dtype, op.result.dtype)
+
+
+@define("loop.scan", "value", kind=one_of(*SCANS), axes=list_of(STRING))
+def _scan(op: Op) -> None:
+    """The inclusive running reduction along one axis, or one lane once scheduled."""
+    _numbers(op, [*op.operands, op.result])
+    require(op, len(op.attrs["axes"]) == 1, "runs along one axis")
+    verify_accumulation(op, op.operands[0].dtype, op.result.dtype)
+
+
+@define("loop.scratch", zeroed=FLAG)
+def _scratch(op: Op) -> None:
+    """Memory for one call of the kernel. If `zeroed`, it starts as zeros and the kernel leaves it so."""
+    require(op, isinstance(op.result.type, TensorType), "returns a tensor")
+
+
+@define("loop.grid", "", "", 1, programs=SIZE, warps=INT)
+def _grid(op: Op) -> None:
+    """One launch. It holds `loop.part`s, which take the programs in turn, or after lowering a module of TTIR."""
+    require(op, op.attrs["warps"] in (1, 2, 4, 8, 16, 32), "needs 1, 2, 4, 8, 16 or 32 warps")
+
+
+@define("loop.part", "", "", 1, programs=SIZE, lanes=dict_of(INT), order=list_of(STRING))
+def _part(op: Op) -> None:
+    """What some of a launch's programs do. `lanes` has the tiles' extents, and `order` their axes, fastest last."""
+    lanes = op.attrs["lanes"]
+    require(op, all(size > 0 and size & (size - 1) == 0 for size in lanes.values()), "needs powers of two as lanes")
+    require(op, sorted(op.attrs["order"]) == sorted(lanes), "needs each lane once in 'order'")
+
+
+@define("loop.barrier", "", "")
+def _barrier(op: Op) -> None:
+    """Orders the program's earlier accesses before its later ones."""
+
+
+@define("loop.arrive", "counters", index=SIZE, count=SIZE)
+def _arrive(op: Op) -> None:
+    """True in the last of `count` programs to get here. That one sees the others' stores, and resets the counter."""
+    counters = op.operands[0].type
+    typed = isinstance(counters, TensorType) and counters.dtype is DType.I32 and op.result.type is DType.BOOL
+    require(op, typed, "takes a tensor of i32 and returns an i1")

@@ -1,0 +1,169 @@
+"""Copies MLIR into the plain objects of `graph.py`."""
+
+from typing import Any
+
+from braze.dialects import expr
+from braze.dialects.bindings import ir
+from braze.dialects.definitions import DEFINITIONS, INT, SIZE, STRING, dict_of, list_of, optional, read_attrs
+from braze.dialects.facts import Symbol
+from braze.dialects.graph import FORMAT_VERSION, UNKNOWN, Block, Function, IRError, Location, Module, Op, Raw, Value
+from braze.dialects.loop_ops import KERNEL_ATTRS
+from braze.dialects.target import Target
+from braze.dialects.tensor_ops import CALL, CALL_ATTRS
+from braze.dialects.types import DTYPES, SizeType, TensorType, Type, contiguous_strides
+
+MODULE_ATTRS = {
+    "braze.version": optional(INT),
+    "braze.target": optional(STRING),
+    "braze.processors": optional(INT),
+    "braze.symbols": optional(dict_of(dict_of(INT))),
+}
+
+
+def location(loc: ir.Location) -> Location:
+    if isinstance(loc, ir.NameLoc):
+        return location(loc.child_loc)._replace(origin=loc.name_str)
+    if isinstance(loc, ir.FileLineColLoc):
+        return Location(loc.filename, loc.start_line, loc.start_col)
+    if isinstance(loc, ir.FusedLoc) and loc.locations:
+        return location(loc.locations[0])
+    return UNKNOWN
+
+
+def _attribute(attr: ir.Attribute) -> Any:
+    if isinstance(attr, ir.StringAttr | ir.BoolAttr):
+        return attr.value
+    if isinstance(attr, ir.IntegerAttr | ir.FloatAttr) and str(attr.type) in ("i64", "f64"):
+        return attr.value
+    if isinstance(attr, ir.ArrayAttr):
+        return tuple(map(_attribute, attr))
+    if isinstance(attr, ir.DictAttr):
+        return {attr[at].name: _attribute(attr[at].attr) for at in range(len(attr))}
+    return None if isinstance(attr, ir.UnitAttr) else Raw(str(attr))
+
+
+def _tensor_type(type: ir.RankedTensorType) -> TensorType:
+    fields = {} if type.encoding is None else _attribute(type.encoding)
+    if not isinstance(fields, dict) or fields.keys() - {"sizes", "strides", "device"}:
+        raise ValueError("its encoding may hold only sizes, strides and device")
+    named = list(list_of(SIZE).read(fields.get("sizes", ())))
+    if len(named) != sum(size < 0 for size in type.shape):
+        raise ValueError("'sizes' must name each ?")
+    shape = tuple(size if size >= 0 else named.pop(0) for size in type.shape)
+    strides = list_of(SIZE).read(fields["strides"]) if "strides" in fields else contiguous_strides(shape)
+    if len(strides) != len(shape) or any(isinstance(size, int) and size < 0 for size in shape + strides):
+        raise ValueError("it needs one stride for each dimension, and nothing negative")
+    device = STRING.read(fields["device"]) if "device" in fields else None
+    return TensorType(shape, DTYPES[str(type.element_type)], strides, device)
+
+
+class Reader:
+    """Reads the IR of one context."""
+
+    def __init__(self) -> None:
+        self._types: dict[ir.Type, Type] = {}
+        self._attributes: dict[ir.Attribute, Any] = {}
+
+    def _type(self, type: ir.Type, loc: Location) -> Type:
+        if (known := self._types.get(type)) is not None:
+            return known
+        text = str(type)
+        result: Type = DTYPES.get(text, text)
+        try:
+            if isinstance(type, ir.RankedTensorType) and str(type.element_type) in DTYPES:
+                result = _tensor_type(type)
+            elif text.startswith("!braze.size<"):
+                result = SizeType(expr.parse(text[len("!braze.size<") : -1].removesuffix(" : i64").strip('"')))
+        except ValueError as error:
+            raise IRError(f"bad type {text}: {str(error) or 'a field has the wrong kind'}", loc) from None
+        self._types[type] = result
+        return result
+
+    def _attrs(self, op: ir.Operation) -> dict[str, Any]:
+        attrs = {}
+        for name in op.attributes:
+            attr = op.attributes[name]
+            if attr not in self._attributes:
+                self._attributes[attr] = _attribute(attr)
+            attrs[name] = self._attributes[attr]
+        return attrs
+
+    def _op(self, op: ir.Operation, operands: list[Value], loc: Location) -> Op:
+        copy = Op(op.name, operands, [self._type(result.type, loc) for result in op.results], self._attrs(op), loc)
+        if definition := DEFINITIONS.get(copy.name):
+            read_attrs(copy, definition.attrs)
+        return copy
+
+    def lone_op(self, op: ir.Operation) -> Op:
+        """The op without its regions, and with operands that have only a type: what its verifier sees."""
+        loc = location(op.location)
+        return self._op(op, [Value(self._type(operand.type, loc)) for operand in op.operands], loc)
+
+    def _block(self, region: ir.Region, values: dict[ir.Value, Value], loc: Location) -> Block:
+        block = Block()
+        if len(region.blocks) > 1:
+            raise IRError("a region may have only one block", loc)
+        for source in region.blocks:
+            for argument in source.arguments:
+                values[argument] = Value(self._type(argument.type, loc))
+                block.args.append(values[argument])
+            for view in source.operations:
+                op = view.operation
+                at = location(op.location)
+                try:
+                    operands = [values[operand] for operand in op.operands]
+                except KeyError:
+                    raise IRError(f"'{op.name}' op uses a value before its definition", at) from None
+                copy = self._op(op, operands, at)
+                copy.regions = [self._block(inner, values, at) for inner in op.regions]
+                values.update(zip(op.results, copy.results, strict=True))
+                block.ops.append(copy)
+        return block
+
+    def module(self, source: ir.Module) -> Module:
+        top = self.lone_op(source.operation)
+        read_attrs(top, MODULE_ATTRS)
+        if (version := top.attrs.pop("braze.version", FORMAT_VERSION)) > FORMAT_VERSION:
+            raise IRError(f"format version {version} is newer than {FORMAT_VERSION}: upgrade Braze", top.loc)
+        graphs, kernels, declared = [], {}, {}
+        for op in self._block(source.operation.regions[0], {}, top.loc).ops:
+            if op.name != "func.func":
+                raise IRError(f"'{op.name}' op must be inside a function", op.loc)
+            name, body = op.attrs["sym_name"], op.regions[0]
+            if not body.ops:
+                op.attrs = {key.removeprefix("braze."): value for key, value in op.attrs.items() if "." in key}
+                read_attrs(op, CALL_ATTRS)
+                declared[name] = op.attrs
+                continue
+            private = op.attrs.get("sym_visibility") == "private"
+            read_attrs(op, KERNEL_ATTRS)
+            function = Function(name, body.args, body.ops, {k: v for k, v in op.attrs.items() if "." in k}, op.loc)
+            if private:
+                kernels[name] = function
+            else:
+                graphs.append(function)
+        if len(graphs) != 1:
+            raise IRError(f"a module needs one public function, and this has {len(graphs)}", top.loc)
+        for op in graphs[0].ops:
+            if op.name == "func.call":
+                callee = op.attrs["callee"].text[1:].strip('"')
+                op.name, op.attrs = (
+                    (CALL, dict(declared[callee])) if callee in declared else (op.name, {"callee": callee})
+                )
+        return Module(graphs[0], kernels, _symbols(top), _target(top), top.attrs)
+
+
+def _symbols(top: Op) -> dict[str, Symbol]:
+    symbols = {}
+    for name, fields in top.attrs.pop("braze.symbols", {}).items():
+        if fields.keys() - {"min", "max", "divisor", "hint"} or fields.get("divisor", 1) < 1:
+            raise IRError(f"symbol '{name}' may have only a min, a max, a positive divisor and a hint", top.loc)
+        symbols[name] = Symbol(**{"min": None, **fields})
+    return symbols
+
+
+def _target(top: Op) -> Target:
+    try:
+        return Target.named(top.attrs.pop("braze.target", Target.arch), top.attrs.pop("braze.processors", None))
+    except ValueError as error:
+        raise IRError(str(error), top.loc) from None

@@ -1,0 +1,108 @@
+"""The invariants that span ops: which ops may stand where, and that every name in an expression is declared."""
+
+import re
+
+from braze.dialects.definitions import DEFINITIONS, named_symbols, require
+from braze.dialects.elementwise import ELEMENTWISE
+from braze.dialects.graph import Function, IRError, Module, Op, Value
+from braze.dialects.loop_ops import PROGRAM
+from braze.dialects.tensor_ops import CALL
+from braze.dialects.types import DType, TensorType, type_symbols
+
+# Passes make up names of these forms for coordinates, axes, checked indices and counters.
+RESERVED = re.compile(rf"[dijv]\d+(_\w+)?|{PROGRAM}")
+
+_SCALAR_OPS = {"braze.constant", *(f"braze.{name}" for name in ELEMENTWISE)}
+_SCHEDULED_OPS = {"loop.barrier", "loop.arrive", "scf.for", "scf.if", "scf.yield"}
+_KERNEL_FRAME = {"loop.output", "loop.scratch", "loop.grid", "func.return"}
+
+
+def verify_module(module: Module) -> None:
+    for name in module.symbols:
+        if RESERVED.fullmatch(name):
+            raise IRError(f"the symbol name '{name}' is reserved for indices", module.main.loc)
+    _verify_graph(module)
+    for kernel in module.kernels.values():
+        _verify_kernel(kernel, frozenset(module.symbols))
+
+
+def _require_declared(op: Op, names: frozenset[str], declared: frozenset[str]) -> None:
+    if undeclared := names - declared:
+        require(op, False, f"names '{min(undeclared)}', which is not declared")
+
+
+def _verify_signature(function: Function, declared: frozenset[str]) -> None:
+    names = named_symbols(function.attrs).union(*(type_symbols(arg.type) for arg in function.args))
+    _require_declared(Op("func.func", loc=function.loc), names, declared)
+
+
+def _local_names(op: Op) -> set[str]:
+    """The coordinates and index values that a tensor op's expressions may name."""
+    if op.name not in ("braze.iota", "braze.view", "braze.gather", "braze.scatter"):
+        return set()
+    space = op.operands[1] if op.name == "braze.scatter" else op.result
+    values = {f"v{at}" for at in range(len(op.attrs.get("bounds", ())))}
+    return values | {f"d{dim}" for dim in range(len(space.tensor.shape))}
+
+
+def _verify_graph(module: Module) -> None:
+    declared = frozenset(module.symbols)
+    _verify_signature(module.main, declared)
+    for op in module.main.ops:
+        known = op.name in (CALL, "func.call", "func.return") or op.name in DEFINITIONS
+        require(op, known and not op.name.startswith("loop."), "cannot stand in a graph")
+        for result in op.results:
+            _require_declared(op, type_symbols(result.type), declared)
+        if names := named_symbols(op.attrs):
+            _require_declared(op, names - _local_names(op), declared)
+        if op.name in _SCALAR_OPS:
+            require(op, isinstance(op.result.type, TensorType), "must return a tensor in a graph")
+        elif op.name == "braze.assign":
+            require(op, op.operands[0].op is None, "must assign to an argument of the graph")
+        elif op.name == "func.call":
+            require(op, op.attrs["callee"] in module.kernels, "must call a kernel or a declaration")
+
+
+def _verify_kernel(kernel: Function, symbols: frozenset[str]) -> None:
+    _verify_signature(kernel, symbols)
+    outputs = [op.result for op in kernel.ops if op.name == "loop.output"]
+    require(kernel.ops[-1], kernel.returned == outputs, "must return the kernel's outputs, in order")
+    axes = frozenset(kernel.attrs.get("loop.axes", ()))
+    for name in sorted(axes & symbols):
+        raise IRError(f"'{name}' is both an axis and a symbol", kernel.loc)
+    body = [op for op in kernel.ops if op.name not in _KERNEL_FRAME]
+    _verify_body(body, symbols | axes, axes, scheduled=False)
+    for grid in (op for op in kernel.ops if op.name == "loop.grid"):
+        require(grid, not body, "cannot stand beside unscheduled ops")
+        _require_declared(grid, named_symbols(grid.attrs), symbols)
+        for part in grid.regions[0].ops:
+            require(part, part.name in ("loop.part", "builtin.module"), "cannot stand directly in a grid")
+            if part.name == "loop.part":
+                lanes = frozenset(part.attrs["lanes"])
+                _verify_body(part.regions[0].ops, symbols | lanes | {PROGRAM}, lanes, scheduled=True)
+
+
+def _defined_by(value: Value, *names: str) -> bool:
+    return value.op is not None and value.op.name in names
+
+
+def _verify_body(ops: list[Op], declared: frozenset[str], axes: frozenset[str], scheduled: bool) -> None:
+    for op in ops:
+        nested = op.name.startswith("loop.") and op.name not in (*_KERNEL_FRAME, "loop.part")
+        allowed = scheduled if op.name in _SCHEDULED_OPS else nested or op.name in _SCALAR_OPS
+        require(op, allowed, "cannot stand here in a kernel")
+        require(op, all(isinstance(result.type, DType) for result in op.results), "must return a number in a kernel")
+        checks = {value.op.attrs["name"] for value in op.operands if value.op and value.op.name == "loop.check"}
+        _require_declared(op, named_symbols(op.attrs) - checks, declared)
+        _require_declared(op, frozenset(op.attrs.get("axes", ())), axes)
+        if op.name == "loop.store":
+            require(op, _defined_by(op.operands[0], "loop.output", "loop.scratch"), "must write an output or scratch")
+        elif op.name == "loop.load":
+            require(op, not _defined_by(op.operands[0], "loop.output"), "cannot read an output")
+        elif op.name == "loop.philox":
+            require(op, _defined_by(op.operands[2], "loop.index"), "needs a loop.index as its position")
+        elif op.name == "scf.for":
+            require(op, {"loop.counter", "loop.carried"} <= op.attrs.keys(), "needs loop.counter and loop.carried")
+        for block in op.regions:
+            counter = {op.attrs["loop.counter"]} if op.name == "scf.for" else set()
+            _verify_body(block.ops, declared | counter, axes, scheduled)
