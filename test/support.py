@@ -1,0 +1,94 @@
+"""Compares a compiled function with eager."""
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import braze
+
+
+def tensors(tree):
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def _dense(tree):
+    return [tensor for tensor in tensors(tree) if tensor.layout == torch.strided]
+
+
+def _twin(args):
+    """A copy of the arguments with the same strides, offsets and sharing of memory."""
+    storages = {}
+
+    def copy(tensor):
+        if tensor.layout != torch.strided:
+            return tensor.clone()
+        storage = tensor.untyped_storage()
+        if storage.data_ptr() not in storages:
+            storages[storage.data_ptr()] = storage.clone()
+        twin = tensor.new_empty(0).set_(
+            storages[storage.data_ptr()], tensor.storage_offset(), tensor.shape, tensor.stride()
+        )
+        return twin.requires_grad_(tensor.requires_grad)
+
+    return tree_map_only(torch.Tensor, copy, args)
+
+
+def _layout(tensor):
+    """The strides of dimensions of size 1 address nothing, so they may differ."""
+    strides = [step for step, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1 and tensor.numel()]
+    return tensor.dtype, list(tensor.shape), strides
+
+
+def _sharing(tree):
+    pointers = [tensor.untyped_storage().data_ptr() for tensor in _dense(tree) if tensor.numel()]
+    return [pointers.index(pointer) for pointer in pointers]
+
+
+def _memory(args):
+    """The whole storage of each argument, so that a stray write is seen too."""
+    return [tensor.new_empty(0).set_(tensor.untyped_storage()) for tensor in _dense(args)]
+
+
+def _run(f, args, grad):
+    if not grad:
+        return f(*args), ()
+    leaves = [tensor.requires_grad_() for tensor in tensors(args) if tensor.is_floating_point()]
+    out = f(*args)
+    roots = [tensor for tensor in tensors(out) if tensor.requires_grad]
+    generator = torch.Generator().manual_seed(0)
+    cotangents = [torch.randn(root.shape, generator=generator).to(root) for root in roots]
+    return out, torch.autograd.grad(roots, leaves, cotangents, allow_unused=True)
+
+
+def assert_same(got, want, what="values", rtol=None, atol=None):
+    tolerance = {} if rtol is None and atol is None else {"rtol": rtol or 0.0, "atol": atol or 0.0}
+    torch.testing.assert_close(got, want, equal_nan=True, msg=lambda text: f"{what}: {text}", **tolerance)
+
+
+def compare(f, compiled, args, *, grad=False, rtol=None, atol=None):
+    """Call both on equal arguments. Values, dtypes, strides, aliasing and the arguments afterwards must agree."""
+    eager_args = _twin(args)
+    want, want_grads = _run(f, eager_args, grad)
+    got, grads = _run(compiled, args, grad)
+    for at, (ours, theirs) in enumerate(zip(_dense(got), _dense(want), strict=True)):
+        assert _layout(ours) == _layout(theirs), f"output {at} is {_layout(ours)}, and in eager {_layout(theirs)}"
+    assert _sharing((args, got)) == _sharing((eager_args, want)), "outputs share memory differently from eager"
+    assert_same(got, want, "outputs", rtol, atol)
+    assert_same(grads, want_grads, "gradients", rtol, atol)
+    assert_same(_memory(args), _memory(eager_args), "arguments afterwards", rtol, atol)
+
+
+def compile_afresh(f, *, dynamic=False, fullgraph=True, **options):
+    torch.compiler.reset()
+    return torch.compile(f, backend="braze", fullgraph=fullgraph, dynamic=dynamic, options=options)
+
+
+def check(f, *args, then=(), grad=False, rtol=None, atol=None, dynamic=False, fullgraph=True, **options):
+    """Compile `f`, `compare` it with eager on `args` and on each tuple in `then`, and return the report.
+
+    `grad` also compares the gradients of every float argument. Other keywords are Braze's options.
+    """
+    compiled = compile_afresh(f, dynamic=dynamic, fullgraph=fullgraph, **options)
+    with braze.explain() as report:
+        for call in (args, *then):
+            compare(f, compiled, call, grad=grad, rtol=rtol, atol=atol)
+    return report
