@@ -2,21 +2,28 @@
 
 from braze.dialects import context, reader
 from braze.dialects.bindings import ir
-from braze.dialects.graph import IRError, Location, Module, Op
+from braze.dialects.graph import IRError, Location, Module, Op, walk
 from braze.dialects.verify import verify_module
 from braze.dialects.writer import Writer
 
+# What MLIR calls the text that it is handed.
+UNNAMED = "-"
 
-def parse_mlir(text: str, filename: str = "-") -> ir.Module:
-    """Parse and run each op's verifier. Raises `IRError`, with positions in the text put down to `filename`."""
+
+def first_error(error: ir.MLIRError) -> IRError:
+    if not error.error_diagnostics:
+        return IRError(error.message)
+    first = error.error_diagnostics[0]
+    # A diagnostic's location comes as the base class, and its attribute leads to the subclass.
+    return IRError(first.message, reader.location(ir.Location.from_attr(first.location.attr, context.current()[0])))
+
+
+def parse_mlir(text: str) -> ir.Module:
+    """Parse and run each op's verifier. Raises `IRError`."""
     try:
         return ir.Module.parse(text, context.current()[0])
     except ir.MLIRError as error:
-        if not error.error_diagnostics:
-            raise IRError(error.message, Location(filename, 1, 1)) from None
-        first = error.error_diagnostics[0]
-        place = reader.location(ir.Location.from_attr(first.location.attr, context.current()[0]))
-        raise IRError(first.message, place._replace(file=filename) if place.file == "-" else place) from None
+        raise first_error(error) from None
 
 
 def from_mlir(source: ir.Module) -> Module:
@@ -35,8 +42,22 @@ def print_mlir(source: ir.Module, locations: bool = True) -> str:
     return source.operation.get_asm(enable_debug_info=locations, use_local_scope=True, assume_verified=True) + "\n"
 
 
-def parse(text: str) -> Module:
-    return from_mlir(parse_mlir(text))
+def parse(text: str, filename: str = UNNAMED) -> Module:
+    """Read and verify a module. Positions in the text, of its ops and of an `IRError`, are put down to `filename`."""
+
+    def named(loc: Location) -> Location:
+        return loc._replace(file=filename) if loc.file == UNNAMED else loc
+
+    try:
+        module = from_mlir(parse_mlir(text))
+    except IRError as error:
+        raise IRError(error.message, named(error.location)) from None
+    if filename != UNNAMED:
+        for function in (module.main, *module.kernels.values()):
+            function.loc = named(function.loc)
+            for op in walk(function.ops):
+                op.loc = named(op.loc)
+    return module
 
 
 def format(module: Module, locations: bool = True) -> str:

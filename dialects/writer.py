@@ -64,7 +64,7 @@ class Writer:
         return name
 
     def _parameters(self, values: list[Value]) -> str:
-        return ", ".join(f"{self._define(value)}: {value.type}" for value in values)
+        return ", ".join(f"{self._define(value)}: {value.type} loc(unknown)" for value in values)
 
     def _declare(self, op: Op, signature: str) -> str:
         key = signature, attribute({f"braze.{name}": value for name, value in op.attrs.items()})
