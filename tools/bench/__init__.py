@@ -1,0 +1,1 @@
+"""`braze bench`: times `torch.compile` backends side by side on one GPU."""

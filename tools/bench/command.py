@@ -1,0 +1,70 @@
+"""Time torch.compile backends side by side on one GPU.
+
+    braze bench kernels --backends eager inductor braze --json out.json
+    braze bench shapes --only 'softmax_*' '*_bf16_1x*'
+    braze bench models --startup --backends inductor braze
+
+A backend is `eager`, a registered name, `name:mode` or `name:option=value,...`. The ratio is the best of the other
+compilers over the last backend named. Each workload, or batch of shapes, runs in a process of its own with empty
+caches. They compile in parallel and take turns on the device.
+
+--startup gives each backend its own process and reports the first call with empty caches, the first call of a second
+process with those caches, and peak reserved memory, pools included. Use --jobs 1 for a start-up time to publish.
+"""
+
+import argparse
+import fnmatch
+import json
+import os
+import tempfile
+from pathlib import Path
+
+from braze.tools.bench import tables
+from braze.tools.bench.jobs import Results, Run
+from braze.tools.bench.suites import SUITES
+from braze.tools.errors import UsageError, positive
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    suites = "; ".join(f"{name}: {suite.description}" for name, suite in SUITES.items())
+    parser.add_argument("suite", choices=SUITES, help=suites)
+    parser.add_argument("--backends", nargs="+", default=["eager", "inductor", "braze"], metavar="BACKEND")
+    parser.add_argument("--only", nargs="+", metavar="NAME", help="workloads, by name or by a pattern with *")
+    parser.add_argument("--startup", action="store_true", help="measure the first call and peak memory")
+    parser.add_argument("--jobs", type=positive, default=min(16, os.cpu_count() or 1), help="processes at a time")
+    parser.add_argument("--timeout", type=positive, default=900, metavar="SECONDS", help="the limit for one process")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write every figure, and failures' tracebacks")
+
+
+def _select(known: list[str], patterns: list[str]) -> list[str]:
+    for pattern in patterns:
+        if not fnmatch.filter(known, pattern):
+            raise UsageError(f"no workload matches '{pattern}'; the workloads are {', '.join(known)}")
+    return [name for name in known if any(fnmatch.fnmatch(name, pattern) for pattern in patterns)]
+
+
+def run(args: argparse.Namespace) -> int:
+    import torch
+
+    from braze.tools.bench.work import workloads_of
+
+    try:
+        names = _select(list(workloads_of(args.suite)), args.only or ["*"])
+    except ModuleNotFoundError as error:
+        raise UsageError(f"the suite '{args.suite}' needs the package {error.name}") from None
+    if not torch.cuda.is_available():
+        raise UsageError("the benchmarks need an NVIDIA GPU, and torch finds none")
+    done: Results = {}
+    results: Results = {}
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        for wave in Run(args.suite, args.backends, args.startup, args.jobs, args.timeout, Path(scratch)).waves(names):
+            done |= wave
+            results = {name: done[name] for name in names if name in done}
+            if args.json:
+                args.json.write_text(json.dumps(results, indent=1))
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
+    for metric in ("cold_s", "warm_s", "peak_mib") if args.startup else (SUITES[args.suite].metric,):
+        print("\n" + tables.table(results, args.backends, metric))
+    for note in tables.notes(results):
+        print(note)
+    return int(any("failed" in row for rows in results.values() for row in rows.values()))

@@ -1,0 +1,19 @@
+"""The suites, and how each is run. Their workloads are in modules of the same names, which import torch."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Suite:
+    description: str
+    metric: str
+    # Many small workloads share a process and take fewer samples: start-up would otherwise be most of the run.
+    batched: bool = False
+
+
+SUITES = {
+    "kernels": Suite("device time of memory-bound and reduction work", "device_us"),
+    "launch": Suite("wall time of work too small to fill the device", "wall_us"),
+    "models": Suite("wall time of whole networks; needs transformers", "wall_us"),
+    "shapes": Suite("device time of six programs over rows of many lengths and counts", "device_us", batched=True),
+}

@@ -1,0 +1,79 @@
+"""The tables that `braze bench` prints. Ratios are for the last backend, and above 1 where it does better."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from braze.tools.bench.jobs import FLOOR, Results, Row
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for name, *cells in rows:
+        yield "   ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip()
+
+
+def _figure(row: Row, metric: str) -> str:
+    if metric not in row:
+        return "FAILED" if "failed" in row else "-"
+    return f"{row[metric]:.1f}" + (f" (err {row['error']:.0e})" if row.get("error") else "")
+
+
+def _details(row: Row) -> list[str]:
+    if "same_bits" not in row:
+        return ["-"] * 3
+    return [str(row["launches"]), str(len(row["fallbacks"])), "yes" if row["same_bits"] else "NO"]
+
+
+def _ratios(results: Results, metric: str, above: Sequence[str], below: str) -> dict[str, float]:
+    """For each workload, the least figure of the columns `above`, over that of `below`."""
+    ratios = {}
+    for name, rows in results.items():
+        figures = [rows[column][metric] for column in above if rows.get(column, {}).get(metric)]
+        if figures and rows.get(below, {}).get(metric):
+            ratios[name] = min(figures) / rows[below][metric]
+    return ratios
+
+
+def _summary(results: Results, backends: Sequence[str], metric: str) -> Iterator[str]:
+    *others, ours = backends
+    rivals = {other: [other] for other in others}
+    if len(compiled := [other for other in others if other != "eager"]) > 1:
+        rivals[f"best of {', '.join(compiled)}"] = compiled
+    for label, columns in rivals.items():
+        if ratios := _ratios(results, metric, columns, ours):
+            mean, lowest = statistics.geometric_mean(ratios.values()), min(ratios, key=ratios.__getitem__)
+            count = f"{len(ratios)} of {len(results)}"
+            yield f"{label} / {ours}: geomean {mean:.2f}, lowest {ratios[lowest]:.2f} ({lowest}), on {count}"
+    for backend in backends if metric == "device_us" else ():
+        if ratios := _ratios(results, metric, [backend], FLOOR):
+            mean, highest = statistics.mean(ratios.values()), max(ratios, key=ratios.__getitem__)
+            count = f"{len(ratios)} streaming"
+            yield f"{backend} / floor: mean {mean:.2f}, highest {ratios[highest]:.2f} ({highest}), on {count}"
+
+
+def table(results: Results, backends: Sequence[str], metric: str) -> str:
+    columns = [FLOOR, *backends] if metric == "device_us" else backends
+    ours = backends[-1]
+    speedups = _ratios(results, metric, [other for other in backends[:-1] if other != "eager"] or ["eager"], ours)
+    detailed = any("same_bits" in rows[ours] for rows in results.values())
+    lines = [[metric, *columns, "ratio", *(("launches", "fallbacks", "same bits") if detailed else ())]]
+    for name, rows in results.items():
+        figures = [_figure(rows.get(column, {}), metric) for column in columns]
+        ratio = f"{speedups[name]:.2f}" if name in speedups else "-"
+        lines.append([name, *figures, ratio, *(_details(rows[ours]) if detailed else ())])
+    return "\n".join([*_aligned(lines), "", *_summary(results, backends, metric)]).rstrip()
+
+
+def notes(results: Results) -> list[str]:
+    """Each distinct failure and list of fallbacks, with the workloads that have it."""
+    names: dict[str, list[str]] = defaultdict(list)
+    for name, rows in results.items():
+        for backend, row in rows.items():
+            if "failed" in row:
+                names[f"{backend} failed: {' '.join(row['failed'].split())}"].append(name)
+            elif row.get("fallbacks"):
+                names[f"{backend} fell back on {', '.join(sorted(set(row['fallbacks'])))}"].append(name)
+    return [
+        f"{', '.join(some[:3])}{f' and {len(some) - 3} more' * (len(some) > 3)}: {note}" for note, some in names.items()
+    ]

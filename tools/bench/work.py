@@ -1,0 +1,90 @@
+"""What a workload is, and how one call of it is made under a backend."""
+
+import importlib
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+BF16, F32 = torch.bfloat16, torch.float32
+DEVICE = "cuda"
+
+# One forward call, or one forward and one backward, that returns its outputs and gradients.
+Step = Callable[[], list[Tensor]]
+
+
+@dataclass
+class Work:
+    fn: Callable[..., Any]
+    args: tuple[Any, ...]
+    train: bool = False  # time forward and backward
+    dynamic: bool | None = None  # as for torch.compile
+    random: bool = False  # values are not comparable with eager's
+    streaming: bool = True  # reading inputs and writing outputs once is the floor
+    params: tuple[Tensor, ...] = ()  # differentiated besides the arguments
+
+
+class Workloads(dict[str, Callable[[], Work]]):
+    """A suite's workloads by name. As a decorator, it adds one."""
+
+    def __call__(self, make: Callable[[], Work]) -> Callable[[], Work]:
+        self[make.__name__] = make
+        return make
+
+
+def workloads_of(suite: str) -> Workloads:
+    workloads: Workloads = importlib.import_module(f"braze.tools.bench.{suite}").workload
+    return workloads
+
+
+def randn(*shape: int, dtype: torch.dtype = BF16, grad: bool = False) -> Tensor:
+    return torch.randn(shape, device=DEVICE, dtype=dtype, requires_grad=grad)
+
+
+def labels(classes: int, *shape: int) -> Tensor:
+    return torch.randint(classes, shape, device=DEVICE)
+
+
+def tensors(tree: Any) -> list[Tensor]:
+    if isinstance(tree, tuple | list):
+        return [tensor for item in tree for tensor in tensors(item)]
+    return [tree] if isinstance(tree, Tensor) else []
+
+
+def _option(text: str) -> tuple[str, Any]:
+    name, _, value = text.partition("=")
+    try:
+        return name, json.loads(value)
+    except ValueError:
+        return name, value
+
+
+def _compiled(work: Work, backend: str) -> Callable[..., Any]:
+    name, _, settings = backend.partition(":")
+    if name == "eager":
+        return work.fn
+    if "=" in settings:
+        options = dict(map(_option, settings.split(",")))
+        return torch.compile(work.fn, backend=name, options=options, dynamic=work.dynamic)
+    return torch.compile(work.fn, backend=name, mode=settings or None, dynamic=work.dynamic)
+
+
+def make_step(work: Work, backend: str) -> Step:
+    fn = _compiled(work, backend)
+    if not work.train:
+        return torch.no_grad()(lambda: tensors(fn(*work.args)))
+    leaves = [t for t in tensors(work.args) if t.requires_grad] + list(work.params)
+    upstream: list[Tensor] = []
+
+    def step() -> list[Tensor]:
+        outputs = tensors(fn(*work.args))
+        if not upstream:
+            seeded = torch.Generator(DEVICE).manual_seed(1)
+            upstream.extend(torch.randn(o.shape, device=DEVICE, generator=seeded).to(o.dtype) for o in outputs)
+        grads = torch.autograd.grad(outputs, leaves, upstream, allow_unused=True)
+        return [o.detach() for o in outputs] + tensors(grads)
+
+    return step

@@ -1,0 +1,146 @@
+"""The process that compiles and measures some workloads. It is given a `Job`, and appends a line of JSON for each."""
+
+import contextlib
+import fcntl
+import json
+import sys
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+import torch._dynamo
+from torch import Tensor
+
+import braze
+from braze.tools.bench import timing
+from braze.tools.bench.jobs import FLOOR, Job, Row
+from braze.tools.bench.suites import SUITES
+from braze.tools.bench.work import Step, Work, make_step, tensors, workloads_of
+
+
+def relative_error(got: list[Tensor], want: list[Tensor]) -> float:
+    """The largest error, in norm, of any one output or gradient."""
+    pairs = ((g.float(), w.float()) for g, w in zip(got, want, strict=True))
+    return float(torch.stack([(g - w).norm() / w.norm().clamp(min=1e-30) for g, w in pairs]).max())
+
+
+def same_bits(step: Step) -> bool:
+    def bits() -> list[Tensor]:
+        torch.manual_seed(0)
+        return [t.reshape(-1).clone(memory_format=torch.contiguous_format).view(torch.uint8) for t in step()]
+
+    return all(map(torch.equal, bits(), bits()))
+
+
+def floor_us(work: Work, results: list[Tensor]) -> float:
+    """Time to move the unavoidable bytes at this device's measured copy bandwidth."""
+    inputs = sum(t.nbytes for t in tensors(work.args))
+    moved = inputs + sum(t.nbytes for t in results)
+    if work.train:  # backward reads the inputs again, and a gradient for the output
+        moved += inputs + results[0].nbytes
+    return moved / timing.copy_bytes_per_us()
+
+
+def _is_braze(backend: str) -> bool:
+    return backend.partition(":")[0] == "braze"
+
+
+class Trial:
+    """One workload under every backend."""
+
+    def __init__(self, work: Work, backends: list[str]) -> None:
+        self._work = work
+        self._steps: dict[str, Step] = {}
+        self.rows: dict[str, Row] = {backend: {} for backend in backends}
+
+    @contextlib.contextmanager
+    def _attempt(self, backend: str) -> Iterator[None]:
+        """A backend that fails leaves the others their figures."""
+        try:
+            yield
+        except Exception as error:
+            self.rows[backend] = {"failed": f"{type(error).__name__}: {error}"[:300], "trace": traceback.format_exc()}
+            self._steps.pop(backend, None)
+
+    def compile(self) -> None:
+        for backend in self.rows:
+            with self._attempt(backend):
+                step = self._steps[backend] = make_step(self._work, backend)
+                if _is_braze(backend):
+                    with braze.explain() as report:
+                        timing.seconds_per_call(step, 1)
+                    self.rows[backend]["launches"] = sum(graph.launches for graph in report.graphs)
+                    self.rows[backend]["fallbacks"] = [name for graph in report.graphs for name in graph.fallbacks]
+                elif backend != "eager":
+                    timing.seconds_per_call(step, 1)
+
+    def measure(self, brief: bool) -> None:
+        want = make_step(self._work, "eager")()
+        if self._work.streaming:
+            self.rows[FLOOR] = dict.fromkeys(("wall_us", "device_us"), floor_us(self._work, want))
+        for backend, step in list(self._steps.items()):
+            with self._attempt(backend):
+                row = self.rows[backend]
+                timing.seconds_per_call(step, 3)
+                if not self._work.random:
+                    row["error"] = relative_error(step(), want)
+                if brief:
+                    row["device_us"] = timing.device_us(step, samples=7, sleep_cycles=2_500_000)
+                else:
+                    row |= {"wall_us": timing.wall_us(step), "device_us": timing.device_us(step)}
+                if _is_braze(backend):
+                    row["same_bits"] = same_bits(step)
+
+
+def _load(job: Job, name: str) -> Work:
+    torch.manual_seed(0)
+    return workloads_of(job.suite)[name]()
+
+
+def _record(job: Job, name: str, rows: dict[str, Row]) -> None:
+    with Path(job.results).open("a") as results:
+        print(json.dumps({name: rows}), file=results)
+
+
+def measure_speed(job: Job) -> None:
+    """Processes compile at the same time, and then each has the device to itself."""
+    # A batch compiles one function for many shapes.
+    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 1024
+    with Path(job.lock).open("w") as device:
+        fcntl.flock(device, fcntl.LOCK_SH)
+        trials = {name: Trial(_load(job, name), job.backends) for name in job.names}
+        for trial in trials.values():
+            trial.compile()
+            torch.cuda.empty_cache()
+        fcntl.flock(device, fcntl.LOCK_UN)
+        fcntl.flock(device, fcntl.LOCK_EX)
+        for name, trial in trials.items():
+            trial.measure(brief=SUITES[job.suite].batched)
+            _record(job, name, trial.rows)
+        torch.cuda.empty_cache()
+        fcntl.flock(device, fcntl.LOCK_UN)
+
+
+def measure_startup(job: Job) -> None:
+    (name,), (backend,) = job.names, job.backends
+    work = _load(job, name)
+    torch.compile(lambda x: x + 1, backend="aot_eager")(torch.ones(1))  # imports that every backend pays for
+    torch.cuda.empty_cache()
+    held = torch.cuda.memory_reserved()
+    step = make_step(work, backend)
+    first_s = timing.seconds_per_call(step, 1)
+    timing.seconds_per_call(step, 3)
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    step()
+    _record(job, name, {backend: {"first_s": first_s, "peak_mib": (torch.cuda.max_memory_reserved() - held) / 2**20}})
+
+
+def main() -> None:
+    job = Job(**json.loads(sys.argv[1]))
+    (measure_startup if job.startup else measure_speed)(job)
+
+
+if __name__ == "__main__":
+    main()
