@@ -9,6 +9,7 @@ from typing import Any
 from braze.dialects import expr
 from braze.dialects.expr import Expr, Size
 from braze.dialects.graph import IRError, Op
+from braze.dialects.types import DType, SizeType, TensorType
 
 Verifier = Callable[[Op], None]
 
@@ -59,6 +60,8 @@ INT = Kind("an integer", _instance(int))
 NUMBER = Kind("a number", _instance(int, float, bool))
 STRING = Kind("a string", _instance(str))
 SIZE = Kind("an integer expression", _size)
+LAYOUT = Kind("a tensor type", _instance(TensorType))
+TYPE = Kind("a type, or unit for an object", _instance(TensorType, SizeType, DType, type(None)))
 FLAG = optional(Kind("true or false", lambda value: value is None or _instance(bool)(value)))
 
 
@@ -113,6 +116,10 @@ def expressions(attribute: Any) -> Iterator[Expr]:
     """The symbolic expressions anywhere in an attribute."""
     if isinstance(attribute, Expr):
         yield attribute
+    elif isinstance(attribute, TensorType):
+        yield from expressions(attribute.shape + attribute.strides)
+    elif isinstance(attribute, SizeType):
+        yield from expressions(attribute.value)
     elif isinstance(attribute, tuple | dict):
         for item in attribute.values() if isinstance(attribute, dict) else attribute:
             yield from expressions(item)

@@ -1,5 +1,6 @@
 """Copies MLIR into the plain objects of `graph.py`."""
 
+import contextlib
 from typing import Any
 
 from braze.dialects import expr
@@ -39,6 +40,11 @@ def _attribute(attr: ir.Attribute) -> Any:
         return tuple(map(_attribute, attr))
     if isinstance(attr, ir.DictAttr):
         return {attr[at].name: _attribute(attr[at].attr) for at in range(len(attr))}
+    if isinstance(attr, ir.TypeAttr):
+        # A bad type stays raw, for the op's definition to refuse.
+        with contextlib.suppress(ValueError):
+            if not isinstance(type := _type(attr.value), str):
+                return type
     return None if isinstance(attr, ir.UnitAttr) else Raw(str(attr))
 
 
@@ -57,6 +63,15 @@ def _tensor_type(type: ir.RankedTensorType) -> TensorType:
     return TensorType(shape, DTYPES[str(type.element_type)], strides, device)
 
 
+def _type(type: ir.Type) -> Type:
+    text = str(type)
+    if isinstance(type, ir.RankedTensorType) and str(type.element_type) in DTYPES:
+        return _tensor_type(type)
+    if text.startswith("!braze.size<"):
+        return SizeType(expr.parse(text[len("!braze.size<") : -1].removesuffix(" : i64").strip('"')))
+    return DTYPES.get(text, text)
+
+
 class Reader:
     """Reads the IR of one context."""
 
@@ -67,16 +82,10 @@ class Reader:
     def _type(self, type: ir.Type, loc: Location) -> Type:
         if (known := self._types.get(type)) is not None:
             return known
-        text = str(type)
-        result: Type = DTYPES.get(text, text)
         try:
-            if isinstance(type, ir.RankedTensorType) and str(type.element_type) in DTYPES:
-                result = _tensor_type(type)
-            elif text.startswith("!braze.size<"):
-                result = SizeType(expr.parse(text[len("!braze.size<") : -1].removesuffix(" : i64").strip('"')))
+            result = self._types[type] = _type(type)
         except ValueError as error:
-            raise IRError(f"bad type {text}: {str(error) or 'a field has the wrong kind'}", loc) from None
-        self._types[type] = result
+            raise IRError(f"bad type {type}: {str(error) or 'a field has the wrong kind'}", loc) from None
         return result
 
     def _attrs(self, op: ir.Operation) -> dict[str, Any]:

@@ -231,4 +231,7 @@ CALL_ATTRS = {
     "effect": FLAG,
     # Pairs [result, operand] that may share memory.
     "aliases": optional(list_of(list_of(INT))),
+    # Pairs [result, operand]: the target writes into that operand, and the result is what it then holds. The operand
+    # keeps its value, as every tensor does. These results come after those that the target returns.
+    "updates": optional(list_of(list_of(INT))),
 }

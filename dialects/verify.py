@@ -5,6 +5,7 @@ import re
 from braze.dialects.definitions import DEFINITIONS, named_symbols, require
 from braze.dialects.elementwise import ELEMENTWISE
 from braze.dialects.graph import Function, IRError, Module, Op, Value
+from braze.dialects.host_ops import verify_program
 from braze.dialects.loop_ops import PROGRAM
 from braze.dialects.tensor_ops import CALL
 from braze.dialects.types import DType, TensorType, type_symbols
@@ -22,6 +23,7 @@ def verify_module(module: Module) -> None:
         if RESERVED.fullmatch(name):
             raise IRError(f"the symbol name '{name}' is reserved for indices", module.main.loc)
     _verify_graph(module)
+    verify_program(module)
     for kernel in module.kernels.values():
         _verify_kernel(kernel, frozenset(module.symbols))
 

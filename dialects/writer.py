@@ -13,6 +13,7 @@ from typing import Any
 from braze.dialects.expr import Expr
 from braze.dialects.graph import FORMAT_VERSION, Block, Function, Location, Module, Op, Raw, Value
 from braze.dialects.tensor_ops import CALL
+from braze.dialects.types import DType, SizeType, TensorType
 
 _UNSAFE = re.compile(r'[^ -~]|["\\]')
 
@@ -35,6 +36,8 @@ def attribute(value: Any) -> str:
             return "[" + ", ".join(map(attribute, value)) + "]"
         case dict():
             return "{" + ", ".join(f"{quoted(key)} = {attribute(item)}" for key, item in value.items()) + "}"
+        case TensorType() | SizeType() | DType():
+            return str(value)
         case Raw():
             return value.text
         case None:
