@@ -10,6 +10,7 @@ from __future__ import annotations
 import ast
 import functools
 import operator
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import TypeAlias
 
@@ -287,6 +288,8 @@ _OPERATORS: dict[type, Callable[[Size, Size], Size]] = {
     ast.FloorDiv: floor_divide,
     ast.Mod: remainder,
 }
+# What Python's parser would skip as a comment, or warn of on standard error.
+_FOREIGN = re.compile(r"[^\w\s+\-*/%(),]|\b\d+[^\W\d]", re.ASCII)
 
 
 @functools.lru_cache(maxsize=1 << 14)
@@ -299,7 +302,7 @@ def parse(text: str) -> Size:
         match node:
             case ast.Constant(value=int(value)) if not isinstance(value, bool):
                 return value
-            case ast.Name(id=name) if name.isascii() and name not in ATOMS:
+            case ast.Name(id=name) if name not in ATOMS:
                 return symbol(name)
             case ast.UnaryOp(op=ast.USub()):
                 return -build(node.operand, depth + 1)
@@ -311,11 +314,17 @@ def parse(text: str) -> Size:
                     raise ValueError(f"'{text[:60]}' divides by zero")
                 if len(terms_of(left)) * len(terms_of(right)) > MAX_TERMS:
                     raise ValueError(f"an expression expands to more than {MAX_TERMS} terms")
-                return _OPERATORS[type(op)](left, right)
+                result = _OPERATORS[type(op)](left, right)
+                # A product copies each atom into several terms, so nested ones can double the text at each level.
+                if sum(len(atom) for monomial in terms_of(result) for atom in monomial) > MAX_TEXT:
+                    raise ValueError(f"an expression expands to more than {MAX_TEXT} characters")
+                return result
         raise ValueError(f"'{text[:60]}' is not an integer expression")
 
     if len(text) > MAX_TEXT:
         raise ValueError(f"an expression is longer than {MAX_TEXT} characters")
+    if _FOREIGN.search(text):
+        raise ValueError(f"'{text[:60]}' is not an integer expression")
     try:
         tree = ast.parse(text.strip(), mode="eval")
     except (SyntaxError, RecursionError, MemoryError):
