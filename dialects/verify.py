@@ -80,6 +80,7 @@ def _verify_kernel(kernel: Function, symbols: frozenset[str]) -> None:
         for part in grid.regions[0].ops:
             require(part, part.name in ("loop.part", "builtin.module"), "cannot stand directly in a grid")
             if part.name == "loop.part":
+                _require_declared(part, named_symbols(part.attrs), symbols)
                 lanes = frozenset(part.attrs["lanes"])
                 _verify_body(part.regions[0].ops, symbols | lanes | {PROGRAM}, lanes, scheduled=True)
 
