@@ -7,6 +7,7 @@ from braze.dialects.graph import Module
 from braze.passes.base import Pass
 from braze.passes.fusion import FuseElementwise, FuseIndependent, FuseReductions
 from braze.passes.host import Bufferize, OrderLaunches, ReuseBuffers
+from braze.passes.print_facts import PrintFacts
 from braze.passes.schedule import Schedule
 from braze.passes.ttir import LowerToTTIR
 
@@ -22,7 +23,7 @@ def default_pipeline() -> list[Pass]:
     return [step for level in LEVELS for step in level]
 
 
-PASSES: dict[str, type[Pass]] = {step.name: type(step) for step in default_pipeline()}
+PASSES: dict[str, type[Pass]] = {step.name: type(step) for step in (*default_pipeline(), PrintFacts())}
 
 
 def run_levels(
