@@ -24,6 +24,7 @@ _MARKS = (
 _STRING = r'"(?:[^"\\\n]++|\\.)*+"?'
 _STRING_OR_COMMENT = re.compile(rf"({_STRING})|//.*")
 _NOT_TEXT = re.compile("[\0\ufffd]")
+_ESCAPED_BYTES = re.compile(r"\\\\|((?:\\[0-9A-Fa-f]{2})+)")
 _TOKEN = re.compile(
     rf"{_STRING}|->|[<>]=|(?P<open>[(\[{{<])|(?P<close>[)\]}}>])|(?P<newline>\n)"
     rf"|(?P<alias>[#!][\w$.-]+)(?P<defines>\s*=\s*)?|(?P<negations>-(?:\s*-){{{MAX_NESTING}}})"
@@ -58,6 +59,7 @@ def read(path: str) -> Source:
     code = source.without_comments()
     if stray := _NOT_TEXT.search(code.text):
         raise IRError("this is not text in UTF-8, UTF-16 or UTF-32", code.location(stray.start()))
+    _check_strings(code)
     _check_nesting(code)
     return source
 
@@ -70,6 +72,15 @@ def _encoding(data: bytes) -> str:
     return {(False, True): "utf-16-le", (True, False): "utf-16-be"}.get(
         (data[:1] == b"\0", data[1:2] == b"\0"), "utf-8"
     )
+
+
+def _check_strings(code: Source) -> None:
+    """MLIR's strings are bytes, and the bindings fail on any that are not UTF-8."""
+    for escapes in _ESCAPED_BYTES.finditer(code.text):
+        try:
+            bytes.fromhex((escapes[1] or "").replace("\\", "")).decode()
+        except UnicodeDecodeError:
+            raise IRError("a string is not valid UTF-8", code.location(escapes.start())) from None
 
 
 @dataclass

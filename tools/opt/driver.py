@@ -40,8 +40,6 @@ class Driver:
             # Position 0:0 is the module that MLIR wraps around bare functions.
             located = error.location.line > 0 and error.location.file != text.UNNAMED
             raise IRError(error.message, error.location if located else start) from None
-        except UnicodeError:
-            raise IRError("a string is not valid UTF-8", start) from None
         except ValueError as error:
             raise IRError(f"{name}: {error}", start) from None
         except Exception as error:

@@ -17,6 +17,7 @@ REGISTRY: dict[str, type[Pass]] = {**PASSES, CSE.name: CSE, Canonicalize.name: C
 
 _TRUTH = {"true": True, "1": True, "false": False, "0": False}
 _ANCHORS = ("builtin.module", "func.func")
+_EMPTY = re.compile(r"(?:builtin.module|func.func)\(\s*\)\s*,?")
 _STEP = re.compile(r"\s*(?P<name>[\w.-]+)\s*(?:(?P<opens>\()|(?:\{(?P<options>[^{}]*)\})?(?P<closes>[\s)]*)(?:,|$))")
 
 
@@ -78,7 +79,7 @@ def build(name: str, options: str = "") -> Pass:
 
 def build_pipeline(text: str) -> list[Pass]:
     """Every pass runs on the whole module, so anchors such as `builtin.module(...)` only group."""
-    passes, depth, rest = [], 0, re.sub(r"[\w.]+\(\s*\)", "", text).strip()
+    passes, depth, rest = [], 0, _EMPTY.sub("", text).strip()
     while rest and depth >= 0:
         step = _STEP.match(rest)
         if step is None or (step["opens"] and step["name"] not in _ANCHORS):
