@@ -167,7 +167,7 @@ def _symbols(top: Op) -> dict[str, Symbol]:
     for name, fields in top.attrs.pop("braze.symbols", {}).items():
         if fields.keys() - {"min", "max", "divisor", "hint"} or fields.get("divisor", 1) < 1:
             raise IRError(f"symbol '{name}' may have only a min, a max, a positive divisor and a hint", top.loc)
-        symbols[name] = Symbol(**{"min": None, **fields})
+        symbols[name] = Symbol(fields.get("min"), fields.get("max"), fields.get("divisor", 1), fields.get("hint"))
     return symbols
 
 

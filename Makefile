@@ -1,0 +1,45 @@
+# Each target first makes .venv if it is missing or older than pyproject.toml.
+#
+#   make test TORCH=2.13.0     make .venv with another release of torch (delete the old one first)
+#   make test VENV=~/my-venv   use an environment that already has Braze, and install nothing
+#   make test DEVICE=cuda      run the same tests on a GPU
+
+PYTHON ?= python3
+# The oldest release that Braze supports. It brings its own Triton.
+TORCH ?= 2.11.0
+DEVICE ?= cpu
+JOBS ?= 2
+
+ifndef VENV
+VENV := .venv
+INSTALLED := $(VENV)/installed
+endif
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint types docs
+
+demo: $(INSTALLED)
+	$(BIN)/python examples/demo.py
+
+test: $(INSTALLED)
+	$(BIN)/lit --succinct --verbose --workers $(JOBS) test
+	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses $(JOBS) --device $(DEVICE)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+
+# mypy cannot follow the mapping of folders to packages in pyproject.toml, so it gets a tree of links.
+types: $(INSTALLED)
+	rm -rf build/mypy && mkdir -p build/mypy/braze
+	ln -s $(abspath $(wildcard api/*.py) dialects passes runtime frontend tools) build/mypy/braze
+	$(BIN)/mypy
+
+docs: $(INSTALLED)
+	$(BIN)/python -m braze.tools.reference docs/dialect.md
+
+# Compiling all of torch to bytecode would take longer than the download, and little of it is imported.
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	.venv/bin/python -m pip install --quiet --no-compile "torch==$(TORCH)" --editable ".[test]"
+	touch $@
