@@ -1,0 +1,94 @@
+"""`braze bench`: its tables, its handling of workers that fail, and on a GPU a short real run."""
+
+import json
+import sys
+
+import pytest
+import torch
+
+from braze.tools import cli
+from braze.tools.bench import jobs, tables, worker
+from braze.tools.bench.suites import SUITES
+from braze.tools.bench.work import Work, make_step, workloads_of
+
+BACKENDS = ["eager", "inductor", "inductor:reduce-overhead", "braze"]
+
+
+def rows(*times, **details):
+    found = {column: {"device_us": time} for column, time in zip([jobs.FLOOR, *BACKENDS], times, strict=True) if time}
+    found["braze"] = found.get("braze", {}) | details
+    return found
+
+
+def test_table():
+    results = {
+        "norm": rows(10, 80, 40, 20, 10, launches=1, fallbacks=[], same_bits=True, error=2e-3),
+        "scan": rows(10, 40, 20, 80, 20, launches=3, fallbacks=["aten.erf", "aten.erf"], same_bits=False),
+        "broken": rows(None, 5, 5, 5, None, failed="KeyError: 'x'"),
+    }
+    lines = [" ".join(line.split()) for line in tables.table(results, BACKENDS, "device_us").splitlines()]
+    assert lines[1:4] == [
+        "norm 10.0 80.0 40.0 20.0 10.0 (err 2e-03) 2.00 1 0 yes",
+        "scan 10.0 40.0 20.0 80.0 20.0 1.00 3 2 NO",
+        "broken - 5.0 5.0 5.0 FAILED - - - -",
+    ]
+    assert "inductor / braze: geomean 2.00, lowest 1.00 (scan), on 2 of 3" in lines
+    assert "best of inductor, inductor:reduce-overhead / braze: geomean 1.41, lowest 1.00 (scan), on 2 of 3" in lines
+    assert "braze / floor: mean 1.50, highest 2.00 (scan), on 2 streaming" in lines
+    assert tables.notes(results) == ["scan: braze fell back on aten.erf", "broken: braze failed: KeyError: 'x'"]
+
+
+@pytest.mark.parametrize(
+    ("ending", "message"), [("sys.exit('lost')", "ended with status 1: lost"), ("time.sleep(60)", "stopped after 2 s")]
+)
+def test_a_worker_that_dies_loses_only_what_it_had_not_measured(tmp_path, monkeypatch, ending, message):
+    script = "import json, sys, time\njob = json.loads(sys.argv[1])\n"
+    script += (
+        "with open(job['results'], 'a') as file: json.dump({job['names'][0]: {'braze': {'device_us': 1}}}, file)\n"
+    )
+    (tmp_path / "dying.py").write_text(script + ending)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(jobs, "WORKER", "dying")
+    (results,) = jobs.Run("shapes", ["braze"], False, 2, 2, tmp_path).waves(["a", "b", "c"])
+    assert results["a"] == results["b"] == {"braze": {"device_us": 1}}
+    assert message in results["c"]["braze"]["failed"]
+
+
+def test_same_bits_sees_signed_zeros_and_accepts_nan_and_seeded_draws():
+    zeros = iter([0.0, -0.0])
+    assert not worker.same_bits(lambda: [torch.tensor(next(zeros))])
+    assert worker.same_bits(lambda: [torch.tensor(torch.nan), torch.rand(3, 2).t(), torch.ones(2, dtype=torch.bool)])
+
+
+def test_a_training_step_returns_outputs_and_gradients(monkeypatch, device):
+    monkeypatch.setattr("braze.tools.bench.work.DEVICE", device)
+    x = torch.ones(3, device=device, requires_grad=True)
+    step = make_step(Work(lambda x: 2 * x, (x,), train=True), "eager")
+    output, gradient = step()
+    assert output.tolist() == [2, 2, 2] and torch.equal(gradient, step()[1])
+
+
+@pytest.mark.parametrize(("suite", "count"), [("kernels", 25), ("launch", 4), ("shapes", 168)])
+def test_suites(suite, count):
+    assert suite in SUITES and len(workloads_of(suite)) == count
+
+
+def test_errors(capsys, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    for arguments, message in [
+        (["launch", "--only", "nothing*"], "no workload matches 'nothing*'; the workloads are one_small_kernel, "),
+        (["launch"], "need an NVIDIA GPU"),
+        (["models"], "needs the package transformers"),
+    ]:
+        assert cli.main(["bench", *arguments]) == 1
+        assert message in capsys.readouterr().err
+
+
+@pytest.mark.gpu
+def test_a_real_run(tmp_path):
+    name, output = "softmax_fp32_256x1024", tmp_path / "out.json"
+    assert cli.main(["bench", "shapes", "--only", name, "--backends", "eager", "braze", "--json", str(output)]) == 0
+    row = json.loads(output.read_text())[name]["braze"]
+    assert (row["launches"], row["fallbacks"], row["same_bits"]) == (1, [], True)
+    assert row["device_us"] > 0 and row["error"] < 1e-5
