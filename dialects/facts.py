@@ -31,8 +31,10 @@ class Symbol:
 class Facts:
     """Proofs under a set of symbols. A bound may name other symbols, as an axis ends at its extent."""
 
-    def __init__(self, symbols: Mapping[str, Symbol]) -> None:
+    def __init__(self, symbols: Mapping[str, Symbol], multiples: Mapping[Size, int] | None = None) -> None:
+        """`multiples` gives a divisor of whole expressions, such as one that is checked at launch."""
         self.symbols = dict(symbols)
+        self._multiples = multiples or {}
         self._intervals: dict[str, Interval] = {}
         self._proved: dict[Size, bool] = {}
         self._simplified: dict[Size, Size] = {}
@@ -78,6 +80,14 @@ class Facts:
 
     def divisor(self, e: Size) -> int:
         """A number that divides `e`. It is 0 when `e` is, since everything divides that."""
+        found = self._term_divisor(e)
+        for multiple, divisor in self._multiples.items():
+            times, e = expr.divide(e, multiple)
+            if times != 0 and found:
+                return math.lcm(found, math.gcd(divisor * self.divisor(times), self.divisor(e)))
+        return found
+
+    def _term_divisor(self, e: Size) -> int:
         return math.gcd(*(c * math.prod(map(self._atom_divisor, m)) for m, c in expr.terms_of(e).items()))
 
     def _atom_divisor(self, atom: str) -> int:

@@ -29,7 +29,14 @@ from braze.dialects.tensor_ops import COMBINERS, REDUCTIONS, SCANS, verify_accum
 from braze.dialects.types import DType, TensorType
 
 MASK = optional(list_of(SIZE))
-KERNEL_ATTRS = {"loop.axes": optional(dict_of(SIZE)), "loop.in_place": FLAG, "loop.device": optional(STRING)}
+KERNEL_ATTRS = {
+    "loop.axes": optional(dict_of(SIZE)),
+    "loop.device": optional(STRING),
+    # A result may share its memory with an argument that the kernel reads.
+    "loop.in_place": FLAG,
+    # Set by scheduling: every index fits in 32 bits.
+    "loop.narrow": FLAG,
+}
 
 # The symbol for a program's number within its `loop.part`.
 PROGRAM = "program"
@@ -58,9 +65,17 @@ def _load(op: Op) -> None:
     _verify_access(op, op.result)
 
 
-@define("loop.store", "tensor value indices*", "", index=SIZE, mask=MASK, combine=optional(one_of(*COMBINERS)))
+@define(
+    "loop.store",
+    "tensor value indices*",
+    "",
+    index=SIZE,
+    mask=MASK,
+    combine=optional(one_of(*COMBINERS)),
+    axes=optional(list_of(STRING)),
+)
 def _store(op: Op) -> None:
-    """Writes `value` at `index`, or combines it atomically, at each point of the axes that the op depends on."""
+    """Writes `value` at `index`, or combines it atomically, along `axes` and every axis that the op depends on."""
     _verify_access(op, op.operands[1])
 
 
@@ -89,7 +104,7 @@ def _philox(op: Op) -> None:
     require(op, typed, "takes three i64 and returns a ui32")
 
 
-@define("loop.reduce", "value position*", kind=one_of(*REDUCTIONS), axes=list_of(STRING))
+@define("loop.reduce", "value position*", kind=one_of(*REDUCTIONS, "logsumexp"), axes=list_of(STRING), ordered=FLAG)
 def _reduce(op: Op) -> None:
     """Reduces along axes, or along lanes once scheduled. `argmax` and `argmin` give the winners' least `position`."""
     _numbers(op, [*op.operands, op.result])

@@ -124,12 +124,13 @@ def insert_steps(op: Op) -> tuple[Size, ...]:
     return tuple(op.attrs.get("steps", (1,) * len(op.attrs["starts"])))
 
 
-@define("braze.reduce", "source", kind=one_of(*REDUCTIONS), dims=list_of(INT))
+@define("braze.reduce", "source", kind=one_of(*REDUCTIONS), dims=list_of(INT), ordered=FLAG)
 def _reduce(op: Op) -> None:
     """Reduces `dims`, which the result drops, or keeps with size 1.
 
     Narrow floats accumulate in f32. NaN wins a `max` or `min`. `argmax` and `argmin` give the first winner's position,
-    counted through `dims` in row-major order. On i1, `max` is any and `min` is all.
+    counted through `dims` in row-major order. On i1, `max` is any and `min` is all. An `ordered` reduction takes its
+    elements one by one, so that a value which is computed in two kernels has the same bits in both.
     """
     source, result = _tensors(op)
     dims = op.attrs["dims"]

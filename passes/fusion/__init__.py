@@ -1,0 +1,118 @@
+"""Fusion: from tensor ops to calls of kernels. Each pass first gives a kernel to any tensor op that is left."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from braze.dialects.graph import Module
+from braze.dialects.lowered import is_scheduled
+from braze.passes.base import Pass
+from braze.passes.fusion.merge import side_by_side
+from braze.passes.fusion.program import Program, Step, is_bufferized
+from braze.passes.fusion.search import MOST_NODES, MOST_PARAMETERS, Search
+from braze.passes.nest.kernel import Kernel
+from braze.passes.schedule import kernel_us, shares_launch
+
+
+def _can_fuse(module: Module) -> bool:
+    return not is_bufferized(module) and not any(map(is_scheduled, module.kernels.values()))
+
+
+def _merge(module: Module, eligible: Callable[[Kernel], bool]) -> None:
+    if not _can_fuse(module):
+        return
+    program = Program(module)
+    search = Search(program, eligible)
+    search.run()
+    program.write()
+    refused = [
+        f"{first.kernel.name()} and {second.kernel.name()} at {second.loc}: {reason}"
+        for (first, second), reason in search.refusals.items()
+        if first.kernel and second.kernel and min(first.position, second.position) >= 0
+    ]
+    module.attrs.pop("braze.refused", None)
+    if refused:
+        module.attrs["braze.refused"] = tuple(dict.fromkeys(refused))
+
+
+@dataclass(frozen=True)
+class FuseElementwise(Pass):
+    """Fuse elementwise ops and views into the kernels that use them.
+
+    Each reduction and each tensor that must be stored becomes a kernel, which computes what it needs in place. Then
+    kernels without reductions merge, where they share a tensor and the cost model agrees.
+
+        %0 = braze.add %a, %b
+        %1 = braze.exp %0          ->      %1 = call @braze_add_exp(%a, %b)
+    """
+
+    name = "fuse-elementwise"
+
+    def run(self, module: Module) -> None:
+        _merge(module, lambda kernel: not any(node.op in ("reduce", "scan") for node in kernel.nest.nodes()))
+
+
+@dataclass(frozen=True)
+class FuseReductions(Pass):
+    """Merge reductions with their producers, their consumers and each other.
+
+    Loops that walk a shared tensor alike become one loop, split first if need be. A result that only the merged kernel
+    reads is no longer stored.
+
+        %m = call @max(%x)
+        %s = call @sum_exp(%x, %m)          ->      %y = call @softmax(%x)
+        %y = call @divide(%x, %m, %s)
+    """
+
+    name = "fuse-reductions"
+
+    def run(self, module: Module) -> None:
+        _merge(module, lambda kernel: True)
+
+
+@dataclass(frozen=True)
+class FuseIndependent(Pass):
+    """Put small kernels that do not depend on each other side by side in one launch.
+
+    %a = call @f(%x)
+    %b = call @g(%y)          ->      %a, %b = call @f_g(%x, %y)
+    """
+
+    name = "fuse-independent"
+    # A kernel that takes longer than this many launches gains little from losing one.
+    launches: float = 3.0
+
+    def run(self, module: Module) -> None:
+        if not _can_fuse(module):
+            return
+        program = Program(module)
+        small: dict[Kernel, bool] = {}
+        # Steps of one depth cannot depend on each other.
+        levels: dict[tuple[int, str | None], list[Step]] = defaultdict(list)
+        for step in program.linked():
+            if (kernel := step.kernel) is not None:
+                if kernel not in small:
+                    quick = kernel_us(kernel, module.target) <= self.launches * module.target.launch_us
+                    small[kernel] = quick and not kernel.initial and shares_launch(kernel, module.target)
+                if small[kernel]:
+                    levels[step.depth, kernel.device].append(step)
+        for level in levels.values():
+            for bundle in _bundles(level):
+                kernel, operands = side_by_side(bundle)
+                results = [result for step in bundle for result in step.results]
+                program.replace(bundle, Step(operands, results, bundle[0].loc, program.intern(kernel)))
+        program.write()
+
+
+def _bundles(steps: list[Step]) -> list[list[Step]]:
+    bundles: list[list[Step]] = [[]]
+    nodes = parameters = 0
+    for step in steps:
+        assert step.kernel is not None
+        more_nodes, more_parameters = len(step.kernel.nest.nodes()), len(step.operands) + len(step.results)
+        nodes, parameters = nodes + more_nodes, parameters + more_parameters
+        if nodes > MOST_NODES or parameters > MOST_PARAMETERS:
+            bundles.append([])
+            nodes, parameters = more_nodes, more_parameters
+        bundles[-1].append(step)
+    return [bundle for bundle in bundles if len(bundle) > 1]

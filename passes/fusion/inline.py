@@ -1,0 +1,193 @@
+"""Builds the nest of one stored tensor, by computing in place all that it needs and that is not stored."""
+
+from collections.abc import Generator, Sequence
+
+from braze.dialects import expr
+from braze.dialects.expr import Size
+from braze.dialects.graph import Module, Op, Value
+from braze.dialects.tensor_ops import insert_steps
+from braze.dialects.types import DType, TensorType, contiguous_strides
+from braze.passes.fusion.storage import Storage, is_alias, is_computed
+from braze.passes.nest.kernel import accumulate
+from braze.passes.nest.nest import Mask, Nest, Node
+
+Index = tuple[Size, ...]
+# An element of a tensor, which is needed only where the mask holds.
+Request = tuple[Value, Index, Mask]
+# A rule yields the elements that it needs, so that a long chain of ops does not meet the recursion limit.
+Rule = Generator[Request, Node, Node]
+
+
+def _names(indices: Sequence[Size]) -> set[str]:
+    return {name for index in indices for name in expr.symbols(index)}
+
+
+def _is_empty(value: Value) -> bool:
+    return value.op is not None and value.op.name == "braze.empty"
+
+
+class Inliner:
+    """After construction `nest` stores `root`, on top of the tensor `initial` if that is set."""
+
+    def __init__(self, module: Module, storage: Storage, root: Op) -> None:
+        self.nest = Nest(module.symbols)
+        self.initial: Value | None = None
+        self._storage = storage
+        self._root = root.result
+        self._elements: dict[Request, Node] = {}
+        self._spaces: dict[tuple[Size, ...], Index] = {}
+        if root.name == "braze.scatter":
+            self._scatter(root)
+        elif root.name != "braze.insert" or not self._pieces(root):
+            index = self._space(root.result)
+            self._store(root, index, self._run(self._compute(root, index, ())))
+
+    def _space(self, value: Value) -> Index:
+        """Axes over a tensor. Pieces of one shape share them, and so share the reads that they have in common."""
+        shape = value.tensor.shape
+        if shape not in self._spaces:
+            self._spaces[shape] = tuple(self.nest.axis(size) for size in shape)
+        return self._spaces[shape]
+
+    def _store(self, op: Op, index: Sequence[Size], value: Node, kind: str = "", axes: Sequence[Size] = ()) -> None:
+        self.nest.loc = op.loc
+        address = expr.dot(index, self._root.tensor.strides)
+        self.nest.stores.append(self.nest.store(self._root, address, value, kind, _names(axes)))
+
+    def _scatter(self, op: Op) -> None:
+        self.initial, values = op.operands[:2]
+        index = self._space(values)
+
+        def rule() -> Rule:
+            target = yield from self._indexed(op, op.operands[2:], index, ())
+            value = yield values, index, ()
+            self._store(op, target, value, op.attrs.get("combine", ""), index)
+            return value
+
+        self._run(rule())
+
+    def _pieces(self, op: Op) -> bool:
+        """Write each piece straight into the result, where the rest needs no writing."""
+        base, chain = self._storage.pieces(op)
+        if not _is_empty(base):
+            if not self._storage.updates_in_place(base, op):
+                return False
+            self.initial = base
+        for insert in chain:
+            piece = insert.operands[1]
+            index = self._space(piece)
+            target = [a + b * c for a, b, c in zip(insert.attrs["starts"], insert_steps(insert), index, strict=True)]
+            self._store(insert, target, self._run(self._element(piece, index, ())))
+        return True
+
+    def _run(self, rule: Rule) -> Node:
+        stack: list[tuple[Request | None, Rule]] = [(None, rule)]
+        answer: Node | None = None
+        while stack:
+            request, rule = stack[-1]
+            if request is not None and request[0].op is not None:
+                self.nest.loc = request[0].op.loc
+            try:
+                needed = next(rule) if answer is None else rule.send(answer)
+            except StopIteration as done:
+                answer = done.value
+                stack.pop()
+                if request is not None:
+                    self._elements[request] = done.value
+                continue
+            answer = self._elements.get(needed)
+            if answer is None:
+                stack.append((needed, self._element(*needed)))
+        assert answer is not None
+        return answer
+
+    def _element(self, value: Value, index: Index, mask: Mask) -> Rule:
+        if not isinstance(value.type, TensorType):
+            return self.nest.node("number", value.dtype, buffer=value)
+        base, offset = value, expr.dot(index, value.type.strides)
+        while base.op is not None and is_alias(base.op):
+            base, offset = base.op.operands[0], offset + base.op.attrs["offset"]
+        if _is_empty(base) or 0 in base.tensor.shape:
+            return self.nest.constant(0, value.dtype)
+        if base in self._storage.stored or not is_computed(base):
+            return self.nest.load(base, offset, mask)
+        assert value.op is not None
+        return (yield from self._compute(value.op, index, mask))
+
+    def _mapped(self, expressions: Sequence[Size], index: Index, values: Sequence[Size] = ()) -> Index:
+        names = {f"d{dim}": at for dim, at in enumerate(index)} | {f"v{k}": at for k, at in enumerate(values)}
+        return tuple(self.nest.facts.simplify(expr.substitute(e, names)) for e in expressions)
+
+    def _compute(self, op: Op, index: Index, mask: Mask) -> Rule:
+        nest, result = self.nest, op.result.tensor
+        nest.loc = op.loc
+        match name := op.name.removeprefix("braze."):
+            case "constant":
+                return nest.constant(op.attrs["value"], result.dtype)
+            case "iota":
+                return nest.node("index", DType.I64, index=self._mapped([op.attrs["value"]], index)[0])
+            case "view":
+                return (yield op.operands[0], self._mapped(op.attrs["index"], index), mask)
+            case "gather":
+                return (yield op.operands[0], (yield from self._indexed(op, op.operands[1:], index, mask)), mask)
+            case "insert":
+                return (yield from self._insert(op, index, mask))
+            case "reduce":
+                return (yield from self._reduce(op, index, mask))
+        args = []
+        for operand in op.operands:
+            shape = operand.type.shape if isinstance(operand.type, TensorType) else ()
+            aligned = zip(shape, index[len(index) - len(shape) :], strict=True)
+            args.append((yield operand, tuple(0 if size == 1 else at for size, at in aligned), mask))
+        nest.loc = op.loc
+        match name:
+            case "scan":
+                return accumulate(nest, op, args, _names([index[op.attrs["dim"]]]))
+            case "random":
+                position = nest.node("index", DType.I64, index=expr.dot(index, contiguous_strides(result.shape)))
+                return nest.node("philox", result.dtype, [*args, position])
+            case "convert":
+                return nest.convert(args[0], result.dtype)
+        return nest.node(name, result.dtype, args)
+
+    def _indexed(self, op: Op, tensors: Sequence[Value], index: Index, mask: Mask) -> Generator[Request, Node, Index]:
+        values = []
+        for tensor, bound in zip(tensors, op.attrs["bounds"], strict=True):
+            data = yield tensor, index, mask
+            self.nest.loc = op.loc
+            kind = "wrap" if op.attrs.get("wrap") else ""
+            check = self.nest.node("check", DType.I64, [self.nest.convert(data, DType.I64)], None, bound, mask, kind)
+            values.append(expr.symbol(check.value))
+        return self._mapped(op.attrs["index"], index, values)
+
+    def _insert(self, op: Op, index: Index, mask: Mask) -> Rule:
+        base, piece = op.operands
+        simplify = self.nest.facts.simplify
+        conditions: list[Size] = []
+        inner: list[Size] = []
+        window = zip(index, op.attrs["starts"], insert_steps(op), piece.tensor.shape, base.tensor.shape, strict=True)
+        for at, start, step, size, whole in window:
+            inner.append(simplify((at - start) // step))
+            if size != whole:
+                conditions += [at - start] * (start != 0) + [-((at - start) % step)]
+                conditions += [start + step * size - 1 - at] * (start + step * size != whole)
+        inside = self.nest.simplify_mask(conditions)
+        if 0 in piece.tensor.shape or any(self.nest.facts.nonnegative(-term - 1) for term in inside):
+            return (yield base, index, mask)
+        new = yield piece, tuple(inner), self.nest.simplify_mask([*mask, *inside])
+        if not inside or _is_empty(base):
+            return new
+        old = yield base, index, mask
+        return self.nest.apply("select", self.nest.node("test", DType.BOOL, mask=inside), new, old)
+
+    def _reduce(self, op: Op, index: Index, mask: Mask) -> Rule:
+        (source,), dims, kind = op.operands, op.attrs["dims"], op.attrs["kind"]
+        shape = source.tensor.shape
+        loops = {dim: self.nest.axis(shape[dim]) for dim in dims}
+        outer = iter(at for dim, at in enumerate(index) if len(index) < len(shape) or dim not in dims)
+        args = [(yield source, tuple(loops[dim] if dim in loops else next(outer) for dim in range(len(shape))), mask)]
+        self.nest.loc = op.loc
+        if kind.startswith("arg"):
+            position = expr.dot(loops.values(), contiguous_strides([shape[dim] for dim in dims]))
+            args.append(self.nest.node("index", DType.I64, index=position))
+        return accumulate(self.nest, op, args, _names(list(loops.values())))

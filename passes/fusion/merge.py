@@ -1,0 +1,88 @@
+"""The rewrite that makes one kernel of two, and the conditions under which it is legal."""
+
+from collections.abc import Collection, Sequence
+
+from braze.dialects import expr
+from braze.dialects.graph import Value
+from braze.passes.fusion.align import Alignment
+from braze.passes.fusion.program import Step
+from braze.passes.nest.kernel import Kernel
+from braze.passes.nest.nest import Nest, Node
+from braze.passes.nest.overwrite import overwrites_safely
+
+
+class Refused(Exception):
+    """Two kernels stay apart, for this reason."""
+
+
+def _kernel(step: Step) -> Kernel:
+    assert step.kernel is not None
+    return step.kernel
+
+
+def _values(step: Step) -> dict[Value, Value]:
+    """The graph's value for each of the kernel's parameters."""
+    kernel = _kernel(step)
+    return dict(zip([*kernel.args, *kernel.outputs], [*step.operands, *step.results], strict=True))
+
+
+def _initial(steps: Sequence[Step]) -> dict[Value, Value]:
+    return {_values(s)[output]: _values(s)[start] for s in steps for output, start in _kernel(s).initial.items()}
+
+
+def _accesses(step: Step, op: str) -> list[tuple[Value, Node]]:
+    """The loads or stores whose addresses do not depend on data, the largest first."""
+    nest, values = _kernel(step).nest, _values(step)
+    nodes = [node for node in nest.nodes() if node.op == op and not node.checks and not node.kind]
+    nodes.sort(key=lambda node: -nest.hint(expr.product(nest.axes[name] for name in node.free)))
+    return [(values[node.tensor], node) for node in nodes]
+
+
+def _aligned(first: Step, second: Step) -> Alignment:
+    """Match what the second reads with what the first writes, and then with what it reads."""
+    alignment = Alignment.apart(_kernel(first).nest, _kernel(second).nest)
+    loads = _accesses(second, "load")
+    for tensor, access in [*_accesses(first, "store"), *_accesses(first, "load")]:
+        for other, load in loads:
+            if other is tensor and (joined := alignment.joined(access.index, load.index)):
+                alignment = joined
+    return alignment
+
+
+def merged(first: Step, second: Step, results: Collection[Value]) -> tuple[Kernel, list[Value]]:
+    """One kernel that stores `results`, and its operands. What the second loaded of the first, it now computes."""
+    initial = _initial([first, second])
+    if any(start in first.results for start in initial.values()):
+        raise Refused("one updates the other's result in place")
+    alignment = _aligned(first, second)
+    nest = Nest(_kernel(first).nest.symbols)
+    axes = {name: nest.axis(extent) for name, extent in alignment.extents.items()}
+    maps = [{name: expr.substitute(index, axes) for name, index in names.items()} for names in alignment.maps]
+    nest.stores = nest.copy(_kernel(first).nest.stores, maps[0], _values(first))
+    written = {
+        (store.buffer, store.index): store.args[0]
+        for store in nest.stores
+        if not (store.checks or store.kind or store.mask) and store.free <= expr.symbols(store.index)
+    }
+
+    def forward(node: Node) -> Node:
+        if node.op != "load" or node.buffer not in first.results:
+            return node
+        if (node.buffer, node.index) not in written:
+            raise Refused("it reads the other's result at indices that the other's loops do not match")
+        return written[node.buffer, node.index]
+
+    nest.stores += nest.copy(_kernel(second).nest.stores, maps[1], _values(second), forward)
+    kernel, operands = Kernel.around(nest, list(results), initial)
+    if not all(overwrites_safely(kernel, start, output) for output, start in kernel.initial.items()):
+        raise Refused("one reads what the other updates in place")
+    return kernel, operands
+
+
+def side_by_side(steps: Sequence[Step]) -> tuple[Kernel, list[Value]]:
+    """One kernel of independent ones, each on axes of its own."""
+    nest = Nest(_kernel(steps[0]).nest.symbols)
+    for step in steps:
+        own = _kernel(step).nest
+        nest.stores += nest.copy(own.stores, {name: nest.axis(size) for name, size in own.axes.items()}, _values(step))
+    return Kernel.around(nest, [result for step in steps for result in step.results], _initial(steps))

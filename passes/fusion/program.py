@@ -1,0 +1,197 @@
+"""A graph's ops as steps that fusion can merge, with kernels kept as nests until the end."""
+
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from braze.dialects.graph import Location, Module, Op, Value
+from braze.dialects.tensor_ops import CALL
+from braze.dialects.types import TensorType, type_symbols
+from braze.passes.fusion.inline import Inliner
+from braze.passes.fusion.storage import COMPUTED, Storage, is_alias
+from braze.passes.nest.kernel import Kernel, add_kernel
+
+
+@dataclass(eq=False)
+class Step:
+    """A call of `kernel`, or else `op`. `depth` rises along every dependence."""
+
+    operands: list[Value]
+    results: list[Value]
+    loc: Location
+    kernel: Kernel | None = None
+    op: Op | None = None
+    position: int = 0
+    depth: int = 0
+    before: dict[Step, None] = field(default_factory=dict)
+    after: dict[Step, None] = field(default_factory=dict)
+
+
+def is_bufferized(module: Module) -> bool:
+    return any(op.name.startswith("host.") for op in module.main.ops)
+
+
+class Program:
+    """Reading a module gives each stored tensor a kernel. `readers` has the steps that take each value."""
+
+    def __init__(self, module: Module) -> None:
+        self.module = module
+        self.steps: list[Step] = []
+        self.readers: dict[Value, dict[Step, None]] = defaultdict(dict)
+        self.writers: dict[Value, Step] = {}
+        self._kernels: dict[tuple[Any, ...], Kernel] = {}
+        known = {name: self.intern(Kernel.read(function, module.symbols)) for name, function in module.kernels.items()}
+        _isolate_updates(module)
+        storage = Storage(module)
+        for op in module.main.ops:
+            if op.name == "func.call":
+                self.steps.append(Step(op.operands, op.results, op.loc, known[op.attrs["callee"]]))
+            elif op.name not in COMPUTED or op.result in storage.views:
+                self.steps.append(Step(op.operands, op.results, op.loc, op=op))
+            elif op.result in storage.stored:
+                self.steps.append(self._outline(storage, op))
+        self._drop_unused()
+        for position, step in enumerate(self.steps):
+            step.position = position
+            self.register(step)
+
+    def intern(self, kernel: Kernel) -> Kernel:
+        return self._kernels.setdefault(kernel.key(), kernel)
+
+    def _outline(self, storage: Storage, op: Op) -> Step:
+        if 0 in op.result.tensor.shape:
+            return Step([], op.results, op.loc, op=Op("braze.empty", loc=op.loc))
+        inliner = Inliner(self.module, storage, op)
+        initial = {op.result: inliner.initial} if inliner.initial else {}
+        kernel, operands = Kernel.around(inliner.nest, op.results, initial)
+        return Step(operands, op.results, op.loc, self.intern(kernel))
+
+    def _drop_unused(self) -> None:
+        used: set[Value] = set()
+        kept = []
+        for step in reversed(self.steps):
+            pure = step.op is None or step.op.name in ("braze.empty", "braze.integer", "braze.view")
+            if not pure or used.intersection(step.results):
+                used.update(step.operands)
+                kept.append(step)
+        self.steps = kept[::-1]
+
+    def register(self, step: Step) -> None:
+        for value in step.operands:
+            self.readers[value][step] = None
+        self.writers.update(dict.fromkeys(step.results, step))
+
+    def linked(self) -> Iterable[Step]:
+        """The steps in order. Each gets its dependences just before it is yielded, so merges see no later step."""
+        known = frozenset().union(*(type_symbols(arg.type) for arg in self.module.main.args))
+        effect: Value | Step | None = None
+        sizes: list[Step] = []
+        for step in list(self.steps):
+            sources = [self.writers[value] for value in step.operands if value in self.writers] + sizes
+            # Sizes that depend on data, and assertions about them, must precede all that may rely on them.
+            named = frozenset().union(*(type_symbols(value.type) for value in step.results))
+            if step.op is not None and step.op.attrs.get("effect"):
+                sources += [effect] if isinstance(effect, Step) else []
+                effect = step
+                sizes = [step] if sizes else sizes
+            if step.op is not None and not named <= known:
+                known, sizes = known | named, [step]
+            for source in sources:
+                step.before[source] = source.after[step] = None
+                step.depth = max(step.depth, source.depth + 1)
+            yield step
+
+    def replace(self, steps: list[Step], merged: Step) -> None:
+        """Put one step in the place of several."""
+        merged.position = min(step.position for step in steps)
+        merged.depth = max(step.depth for step in steps)
+        for step in steps:
+            for value in step.operands:
+                self.readers[value].pop(step, None)
+            for source in (source for source in step.before if source not in steps):
+                del source.after[step]
+                merged.before[source] = source.after[merged] = None
+            for user in (user for user in step.after if user not in steps):
+                del user.before[step]
+                merged.after[user] = user.before[merged] = None
+            step.position = -1
+        self.register(merged)
+        self.steps.append(merged)
+        pending = [merged]
+        while pending:
+            step = pending.pop()
+            for user in step.after:
+                if user.depth <= step.depth:
+                    user.depth = step.depth + 1
+                    pending.append(user)
+
+    def _ordered(self) -> list[Step]:
+        """The live steps, as near to their first order as their dependences allow."""
+        live = [step for step in self.steps if step.position >= 0]
+        waiting = {step: len(step.before) for step in live}
+        at = {step.position: step for step in live}
+        ready = sorted(step.position for step in live if not step.before)
+        order = []
+        while ready:
+            order.append(at[heapq.heappop(ready)])
+            for user in order[-1].after:
+                waiting[user] -= 1
+                if not waiting[user]:
+                    heapq.heappush(ready, user.position)
+        assert len(order) == len(live), "fusion made a cycle"
+        return order
+
+    def write(self) -> None:
+        module = self.module
+        module.kernels, module.main.ops = {}, []
+        names: dict[Kernel, str] = {}
+        for step in self._ordered():
+            if step.kernel is not None and step.kernel not in names:
+                names[step.kernel] = add_kernel(module, step.kernel)
+            op = step.op or Op("func.call", step.operands, (), {"callee": step.kernel and names[step.kernel]}, step.loc)
+            op.results = list(step.results)
+            for result in op.results:
+                result.op = op
+            module.main.ops.append(op)
+
+
+def _base(value: Value) -> Value:
+    while value.op is not None and is_alias(value.op):
+        value = value.op.operands[0]
+    return value
+
+
+def _isolate_updates(module: Module) -> None:
+    """Make each value that is written into existing memory the result of a kernel, in the layout of that memory."""
+    ops: list[Op] = []
+    late: list[Op] = []
+    taken = set(map(_base, module.main.returned))
+
+    def copied(value: Value, like: Value, loc: Location) -> Value:
+        ops.append(Op("braze.convert", [value], [like.type], loc=loc))
+        return ops[-1].result
+
+    for op in module.main.ops[:-1]:
+        if op.name == "braze.assign":
+            target, value = op.operands
+            base = _base(value)
+            from_call = base.op is not None and base.op.name == CALL
+            own = base is value and value.op is not None and value.type == target.type and value not in taken
+            if not (from_call or own):
+                op.operands[1] = copied(value, target, op.loc)
+            taken.add(op.operands[1])
+            late.append(op)
+            continue
+        if op.name == "braze.scatter" and op.operands[0].type != op.result.type:
+            op.operands[0] = copied(op.operands[0], op.result, op.loc)
+        if op.name in ("braze.scatter", "braze.insert") and is_alias(op.operands[1].op):
+            # A copy can be stored apart if the update turns out to overlap it. Otherwise it costs nothing.
+            piece = op.operands[1].tensor
+            like = Value(TensorType.dense(piece.shape, piece.dtype, piece.device))
+            op.operands[1] = copied(op.operands[1], like, op.loc)
+        ops.append(op)
+    module.main.ops = [*ops, *late, module.main.ops[-1]]

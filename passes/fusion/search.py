@@ -1,0 +1,126 @@
+"""Chooses which kernels to merge: each, in order, joins the producers and siblings that the cost model favours."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from braze.dialects.graph import Value
+from braze.dialects.types import TensorType
+from braze.passes.fusion.merge import Refused, merged
+from braze.passes.fusion.program import Program, Step
+from braze.passes.nest.kernel import Kernel
+from braze.passes.nest.nest import hint
+from braze.passes.schedule import kernel_us
+
+# These bounds keep the search linear in the size of the graph, and each kernel quick to compile.
+MOST_SIBLINGS = 4
+MOST_VISITS = 128
+MOST_NODES = 640
+MOST_PARAMETERS = 96
+# A shared read smaller than this part of a kernel's largest operand is no reason to share loops.
+LEAST_SHARE = 1 / 8
+
+# A merged kernel, and where its operands stand among those of the two.
+Outcome = tuple[Kernel, list[int]] | Refused
+
+
+class Search:
+    def __init__(self, program: Program, eligible: Callable[[Kernel], bool]) -> None:
+        self._program = program
+        self._eligible = eligible
+        self._costs: dict[Kernel, float] = {}
+        # Layers repeat, and so do the questions asked of them.
+        self._outcomes: dict[tuple[Any, ...], Outcome] = {}
+        self._seen: set[Step] = set()
+        self.refusals: dict[tuple[Step, Step], str] = {}
+
+    def run(self) -> None:
+        for step in self._program.linked():
+            if step.kernel is None or not self._eligible(step.kernel):
+                continue
+            current: Step | None = step
+            while current is not None:
+                self._seen.add(current)
+                attempts = (self._try(other, current) for other in self._partners(current))
+                current = next(filter(None, attempts), None)
+
+    def _bytes(self, value: Value) -> int:
+        if not isinstance(value.type, TensorType):
+            return 0
+        return hint(value.type.numel, self._program.module.symbols) * value.dtype.itemsize
+
+    def _partners(self, step: Step) -> Iterator[Step]:
+        """Producers, then consumers, then readers of the same large tensors. The largest tensors come first."""
+        program = self._program
+        operands = sorted(step.operands, key=self._bytes, reverse=True)
+        least = max(1, LEAST_SHARE * max(map(self._bytes, [*operands, *step.results])))
+        found = [program.writers[value] for value in operands if value in program.writers]
+        found += itertools.islice(step.after, MOST_SIBLINGS)
+        for value in (value for value in operands if self._bytes(value) >= least):
+            readers = (reader for reader in program.readers[value] if reader in self._seen and reader is not step)
+            found += sorted(readers, key=lambda reader: -reader.position)[:MOST_SIBLINGS]
+        return (other for other in dict.fromkeys(found) if other in self._seen)
+
+    def _try(self, a: Step, b: Step) -> Step | None:
+        first, second = (a, b) if a.depth <= b.depth else (b, a)
+        readers = self._program.readers
+        pair = {first, second}
+        results = [value for value in (*first.results, *second.results) if not readers[value].keys() <= pair]
+        values = list(dict.fromkeys([*first.operands, *second.operands, *first.results, *second.results]))
+        try:
+            _require_no_path(first, second)
+        except Refused as refusal:
+            self.refusals[first, second] = str(refusal)
+            return None
+        sharing = tuple(values.index(value) for value in (*first.operands, *second.operands, *first.results, *results))
+        key = first.kernel, second.kernel, sharing
+        if key not in self._outcomes:
+            try:
+                kernel, operands = self._profitable(first, second, results)
+                self._outcomes[key] = kernel, [values.index(value) for value in operands]
+            except Refused as refusal:
+                self._outcomes[key] = refusal
+        outcome = self._outcomes[key]
+        if isinstance(outcome, Refused):
+            self.refusals[first, second] = str(outcome)
+            return None
+        step = Step([values[at] for at in outcome[1]], results, second.loc, outcome[0])
+        self._seen -= pair
+        self._program.replace([first, second], step)
+        return step
+
+    def _cost(self, kernel: Kernel) -> float:
+        if kernel not in self._costs:
+            self._costs[kernel] = kernel_us(kernel, self._program.module.target)
+        return self._costs[kernel]
+
+    def _profitable(self, first: Step, second: Step, results: list[Value]) -> tuple[Kernel, list[Value]]:
+        assert first.kernel is not None and second.kernel is not None
+        if first.kernel.device != second.kernel.device:
+            raise Refused("they run on different devices")
+        nodes = len(first.kernel.nest.nodes()) + len(second.kernel.nest.nodes())
+        if nodes > MOST_NODES or len({*first.operands, *second.operands, *results}) > MOST_PARAMETERS:
+            raise Refused("the kernel would be too large")
+        kernel, operands = merged(first, second, results)
+        kernel = self._program.intern(kernel)
+        together, apart = self._cost(kernel), self._cost(first.kernel) + self._cost(second.kernel)
+        if together == float("inf"):
+            raise Refused("their loops have no schedule in common")
+        if together > apart:
+            raise Refused(f"it would take about {together:.0f} us, against {apart:.0f} us apart")
+        return kernel, operands
+
+
+def _require_no_path(first: Step, second: Step) -> None:
+    """Merging the ends of a path through other steps would make a cycle."""
+    pending = [step for step in second.before if step is not first and step.depth > first.depth]
+    seen = set(pending)
+    while pending:
+        step = pending.pop()
+        if first in step.before:
+            raise Refused("another step must run between them")
+        if len(seen) > MOST_VISITS:
+            raise Refused("they are too far apart")
+        fresh = [source for source in step.before if source.depth > first.depth and source not in seen]
+        seen.update(fresh)
+        pending += fresh

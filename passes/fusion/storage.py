@@ -1,0 +1,177 @@
+"""Chooses the tensors that get a kernel of their own. Every other one is computed where it is used.
+
+This is a first cut, made without looking at indices. A stored tensor whose readers all merge with its producer loses
+its buffer again, so storing is the safe choice wherever there is doubt.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from braze.dialects.elementwise import ELEMENTWISE
+from braze.dialects.graph import Module, Op, Value
+from braze.dialects.tensor_ops import insert_steps
+from braze.dialects.types import TensorType
+from braze.passes.nest.nest import Nest, hint
+
+COMPUTED = {
+    f"braze.{name}"
+    for name in (*ELEMENTWISE, "constant", "iota", "view", "insert", "reduce", "scan", "gather", "scatter", "random")
+}
+
+# A value that is read at more places of one kernel than this is stored, or stencils would grow exponentially.
+MOST_READS = 4
+# Past this many ops a kernel saves no more traffic worth the time that it takes to compile.
+MOST_OPS = 256
+# A longer concatenation costs more in masks than in one trip through memory.
+MOST_PIECES = 4
+# A shared value is recomputed if that reads little more than loading it would, and takes few instructions.
+CHEAP_READS = 1.25
+CHEAP_INSTRUCTIONS = 12
+RANDOM_INSTRUCTIONS = 30
+# A value this many times larger than all that it is made from is never worth storing.
+EXPANSION = 2
+
+
+def is_computed(value: Value) -> bool:
+    return value.op is not None and value.op.name in COMPUTED
+
+
+def is_alias(op: Op | None) -> bool:
+    return op is not None and op.name == "braze.view" and "offset" in op.attrs
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    """What computing a value takes, given the choices made before it."""
+
+    ops: frozenset[Op] = frozenset()
+    reads: frozenset[Value] = frozenset()
+
+
+class Storage:
+    """`stored` are the values that kernels write, and `views` the aliases of them that the graph must keep."""
+
+    def __init__(self, module: Module) -> None:
+        self._symbols = module.symbols
+        self._nest = Nest(module.symbols)
+        self._users: dict[Value, list[Op]] = defaultdict(list)
+        ops = module.main.ops
+        for op in ops:
+            for operand in op.operands:
+                self._users[operand].append(op)
+        self.stored: set[Value] = set()
+        self.views: set[Value] = set()
+        for op in ops:
+            if op.name not in COMPUTED:
+                for operand in op.operands:
+                    self._require(operand)
+            elif op.name in ("braze.scatter", "braze.scan"):
+                self._require(op.result)
+                if op.name == "braze.scatter":
+                    self._require(op.operands[0])
+        for op in ops:
+            if op.name == "braze.insert" and self._ends_chain(op) and len(self.pieces(op)[1]) > MOST_PIECES:
+                self._require(op.result)
+        self._choose(ops, self._shared(ops))
+
+    def _require(self, value: Value) -> None:
+        while value.op is not None and is_alias(value.op):
+            self.views.add(value)
+            value = value.op.operands[0]
+        if is_computed(value):
+            self.stored.add(value)
+
+    def _ends_chain(self, op: Op) -> bool:
+        users = self._users[op.result]
+        return len(users) != 1 or users[0].name != "braze.insert" or users[0].operands[1] is op.result
+
+    def pieces(self, op: Op) -> tuple[Value, list[Op]]:
+        """The base of a chain of inserts that ends at `op`, and those inserts. No two of them overlap."""
+        chain = [op]
+        while (before := chain[-1].operands[0].op) and before.name == "braze.insert" and not self._ends_chain(before):
+            dims = range(len(op.attrs["starts"]))
+            if not any(all(self._precedes(before, later, dim) for later in (chain[-1], op)) for dim in dims):
+                break
+            if len(chain) > 1 and not any(
+                self._precedes(before, chain[-1], dim) and self._precedes(chain[-1], chain[-2], dim) for dim in dims
+            ):
+                break
+            chain.append(before)
+        return chain[-1].operands[0], chain[::-1]
+
+    def _precedes(self, first: Op, second: Op, dim: int) -> bool:
+        last = first.attrs["starts"][dim] + insert_steps(first)[dim] * (first.operands[1].tensor.shape[dim] - 1)
+        return self._nest.facts.nonnegative(second.attrs["starts"][dim] - last - 1)
+
+    def _shared(self, ops: list[Op]) -> dict[Value, bool]:
+        """Values that several kernels need, or that one reads at many indices (mapped to True)."""
+        # A route is a kernel and the views on the way from it.
+        routes: dict[Value, set[tuple[Value, Hashable]]] = defaultdict(set)
+        shared = {}
+        for op in reversed(ops):
+            if op.name not in COMPUTED:
+                continue
+            value = op.result
+            own = routes.pop(value, set())
+            if op.name != "braze.view" and own:
+                kernels = {kernel for kernel, _ in own}
+                if len(kernels) > 1 or len(own) > MOST_READS:
+                    shared[value] = len(own) > MOST_READS * len(kernels)
+            if value in shared or op.name == "braze.reduce" or (value in self.stored and op.name != "braze.view"):
+                own = {(value, None)}
+            elif value in self.stored:
+                own.add((value, None))
+            for at, operand in enumerate(op.operands):
+                moved = op.name == "braze.view" or (op.name, at) in (("braze.gather", 0), ("braze.insert", 1))
+                routes[operand] |= {(kernel, hash((path, op))) for kernel, path in own} if moved else own
+        return shared
+
+    def _bytes(self, value: Value) -> int:
+        if not isinstance(value.type, TensorType):
+            return 0
+        elements = min(hint(value.type.numel, self._symbols), hint(value.type.span, self._symbols))
+        return elements * value.dtype.itemsize
+
+    def _choose(self, ops: list[Op], shared: dict[Value, bool]) -> None:
+        recipes: dict[Value, _Recipe] = {}
+        for op in (op for op in ops if op.name in COMPUTED):
+            value = op.result
+            if op.name == "braze.scatter" or (op.name == "braze.insert" and self.updates_in_place(op.operands[0], op)):
+                # An update that reads the old contents finishes reading first, unless merging proves that needless.
+                for operand in op.operands[1:]:
+                    if operand in recipes and op.operands[0] in recipes[operand].reads and not is_alias(operand.op):
+                        self.stored.add(operand)
+                        del recipes[operand]
+            parts = [recipes.get(operand, _Recipe(reads=frozenset([operand]))) for operand in op.operands]
+            recipe = _Recipe(
+                frozenset([op]).union(*(part.ops for part in parts)), frozenset().union(*(p.reads for p in parts))
+            )
+            inside_chain = op.name == "braze.insert" and not self._ends_chain(op)
+            doubtful = (value in shared or op.name == "braze.reduce") and not inside_chain
+            if len(recipe.ops) > MOST_OPS and not is_alias(op):
+                self.stored.add(value)
+            elif doubtful and self._worth_storing(op, recipe, shared.get(value, False)):
+                self.stored.add(value)
+            if value not in self.stored:
+                recipes[value] = recipe
+
+    def _worth_storing(self, op: Op, recipe: _Recipe, read_often: bool) -> bool:
+        if read_often:
+            return bool(recipe.reads)
+        size, reads = self._bytes(op.result), sum(map(self._bytes, recipe.reads))
+        random = any(step.name == "braze.random" for step in recipe.ops)
+        if size >= EXPANSION * reads and not random and (reads or op.name != "braze.reduce"):
+            return False
+        steps = (ELEMENTWISE.get(step.name.removeprefix("braze.")) for step in recipe.ops)
+        instructions = sum(step.cost for step in steps if step) + RANDOM_INSTRUCTIONS * random
+        reduces = any(step.name == "braze.reduce" for step in recipe.ops)
+        return reduces or reads > CHEAP_READS * size or instructions > CHEAP_INSTRUCTIONS
+
+    def updates_in_place(self, base: Value, op: Op) -> bool:
+        """Whether `op` should touch only its piece of `base`, rather than rewrite the whole tensor."""
+        if base.type != op.result.type or (base.op is not None and base.op.name == "braze.empty"):
+            return False
+        if base.op is None:
+            return any(user.name == "braze.assign" and user.operands[0] is base for user in self._users[base])
+        return base in self.stored or not is_computed(base)

@@ -1,0 +1,6 @@
+"""Kernels as graphs over named axes: the form that fusion and scheduling share."""
+
+from braze.passes.nest.kernel import copy_kernel
+from braze.passes.nest.overwrite import may_overwrite
+
+__all__ = ["copy_kernel", "may_overwrite"]

@@ -1,0 +1,221 @@
+"""A kernel's body as a graph of numbers over named axes, which is how fusion and scheduling see it.
+
+Nodes are interned, so two computations that are written alike on the same axes are one node. That is all there is to
+merging siblings: give their loops the same name.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from braze.dialects import expr
+from braze.dialects.elementwise import COMPARISONS
+from braze.dialects.expr import Size
+from braze.dialects.facts import Facts, Symbol
+from braze.dialects.graph import UNKNOWN, Location, Value
+from braze.dialects.types import DType
+
+Mask = tuple[Size, ...]
+
+# The size assumed for a symbol that comes with no hint.
+USUAL_SIZE = 1024
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """One op of `loop_ops.py` or `elementwise.py`, by its short name; `number` reads an argument passed by value.
+
+    `args` are its operands, and `checks` the `check` nodes that its expressions name. `value` is a constant's number,
+    a check's name, or True for an ordered reduction. `index` is also an `index` node's expression and a check's size.
+    """
+
+    op: str
+    dtype: DType
+    args: tuple[Node, ...] = ()
+    buffer: Value | None = None
+    index: Size = 0
+    mask: Mask = ()
+    kind: str = ""
+    axes: tuple[str, ...] = ()
+    value: Any = None
+    loc: Location = UNKNOWN
+    checks: tuple[Node, ...] = ()
+    # The axes along which it varies.
+    free: frozenset[str] = field(default_factory=frozenset)
+
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        return self.args + self.checks
+
+    @property
+    def tensor(self) -> Value:
+        assert self.buffer is not None
+        return self.buffer
+
+
+def reachable(roots: Iterable[Node], stop: Callable[[Node], bool] | None = None) -> list[Node]:
+    """The roots and all that they depend on, inputs first. Nodes where `stop` holds are listed, but not entered."""
+    order: list[Node] = []
+    seen: set[Node] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        node, finished = stack.pop()
+        if finished:
+            order.append(node)
+        elif node not in seen:
+            seen.add(node)
+            stack.append((node, True))
+            if stop is None or not stop(node):
+                stack.extend((source, False) for source in reversed(node.inputs))
+    return order
+
+
+def result_dtype(op: str, operands: Sequence[DType]) -> DType:
+    return DType.BOOL if op in COMPARISONS else operands[-1].wide if op != "select" else operands[-1]
+
+
+class Nest:
+    """The stores of a kernel, and the nodes and axes that they are made from."""
+
+    def __init__(self, symbols: Mapping[str, Symbol]) -> None:
+        self.symbols = symbols
+        self.facts = Facts(symbols)
+        self.axes: dict[str, Size] = {}
+        self.stores: list[Node] = []
+        # The location given to new nodes.
+        self.loc = UNKNOWN
+        self._checks: dict[str, Node] = {}
+        self._nodes: dict[tuple[Any, ...], Node] = {}
+
+    def axis(self, extent: Size) -> Size:
+        """A new axis, as an index. An extent of 1 needs no loop."""
+        if extent == 1:
+            return 0
+        name = f"i{len(self.axes)}"
+        self.axes[name] = extent
+        self.facts.add_index(name, extent)
+        return expr.symbol(name)
+
+    def hint(self, size: Size) -> int:
+        return hint(size, self.symbols)
+
+    def node(
+        self,
+        op: str,
+        dtype: DType,
+        args: Sequence[Node] = (),
+        buffer: Value | None = None,
+        index: Size = 0,
+        mask: Iterable[Size] = (),
+        kind: str = "",
+        axes: Iterable[str] = (),
+        value: Any = None,
+    ) -> Node:
+        index, mask, axes = self.facts.simplify(index), self.simplify_mask(mask), tuple(sorted(axes))
+        # repr tells 0.0 from -0.0, and makes NaN equal to itself.
+        key = op, dtype, tuple(args), buffer, index, mask, kind, axes, None if op == "check" else repr(value)
+        if key in self._nodes:
+            return self._nodes[key]
+        node = self._nodes[key] = Node(op, dtype, tuple(args), buffer, index, mask, kind, axes, value, self.loc)
+        named = expr.symbols(index).union(*map(expr.symbols, mask))
+        node.checks = tuple(self._checks[name] for name in sorted(named & self._checks.keys()))
+        free = frozenset(named & self.axes.keys()).union(*(source.free for source in node.inputs))
+        node.free = free.difference(axes) if op == "reduce" else free.union(axes)
+        if op == "check":
+            node.value = f"v{len(self._checks)}"
+            self._checks[node.value] = node
+            self.facts.add_index(node.value, index)
+        return node
+
+    def simplify_mask(self, mask: Iterable[Size]) -> Mask:
+        terms = {self.facts.simplify(term) for term in mask}
+        return tuple(sorted((term for term in terms if not self.facts.nonnegative(term)), key=str))
+
+    def constant(self, value: float, dtype: DType) -> Node:
+        return self.node("constant", dtype, value=float(value) if dtype.is_float else int(value))
+
+    def apply(self, op: str, *args: Node) -> Node:
+        return self.node(op, result_dtype(op, [arg.dtype for arg in args]), args)
+
+    def factors(self, node: Node) -> Sequence[Node] | None:
+        return node.args if node.op == "mul" else None
+
+    def convert(self, node: Node, dtype: DType) -> Node:
+        return node if node.dtype is dtype else self.node("convert", dtype, [node])
+
+    def load(self, buffer: Value, index: Size, mask: Mask = ()) -> Node:
+        # A condition on other axes saves nothing, and would stop a row's value from being read once for the row.
+        index = self.facts.simplify(index)
+        related = [term for term in mask if expr.symbols(term) & expr.symbols(index) - self.symbols.keys()]
+        if len(related) < len(mask) and self._holds_element(buffer, index):
+            mask = tuple(related)
+        return self.node("load", buffer.dtype, buffer=buffer, index=index, mask=mask)
+
+    def _holds_element(self, buffer: Value, index: Size) -> bool:
+        filled = all(self.facts.nonnegative(size - 1) for size in buffer.tensor.shape)
+        return filled and self.facts.within(index, buffer.tensor.span)
+
+    def store(self, buffer: Value, index: Size, value: Node, kind: str = "", axes: Iterable[str] = ()) -> Node:
+        return self.node("store", value.dtype, [value], buffer, index, (), kind, axes)
+
+    def copy(
+        self,
+        roots: Iterable[Node],
+        axes: Mapping[str, Size] | None = None,
+        buffers: Mapping[Value, Value] | None = None,
+        replace: Callable[[Node], Node] | None = None,
+        given: Mapping[Node, Node] | None = None,
+    ) -> list[Node]:
+        """Rebuild nodes, of any nest, in this one: with expressions for their axes, and each passed through `replace`.
+
+        A loop over an axis becomes loops over the axes that its expression names. `given` has copies made already.
+        """
+        roots = list(roots)
+        names = dict(axes or {})
+        copies = dict(given or {})
+        for old in reachable(roots, stop=copies.__contains__):
+            if old in copies:
+                continue
+            self.loc = old.loc
+            loops = [expr.symbols(names[name]) & self.axes.keys() if name in names else {name} for name in old.axes]
+            new = self.node(
+                old.op,
+                old.dtype,
+                [copies[arg] for arg in old.args],
+                buffers.get(old.buffer, old.buffer) if buffers and old.buffer else old.buffer,
+                expr.substitute(old.index, names),
+                [expr.substitute(term, names) for term in old.mask],
+                old.kind,
+                set().union(*loops),
+                old.value,
+            )
+            if old.op == "check":
+                names[old.value] = expr.symbol(new.value)
+            copies[old] = replace(new) if replace else new
+        return [copies[root] for root in roots]
+
+    def nodes(self) -> list[Node]:
+        return reachable(self.stores)
+
+    def axes_of(self, nodes: Iterable[Node]) -> list[str]:
+        used = set().union(*(node.free.union(node.axes) for node in nodes))
+        return [name for name in self.axes if name in used]
+
+
+def hint(size: Size, symbols: Mapping[str, Symbol]) -> int:
+    """A typical value of a size."""
+    if isinstance(size, int):
+        return size
+    hints = {name: symbols[name].hint for name in size.symbols}
+    return expr.evaluate(size, {name: USUAL_SIZE if value is None else value for name, value in hints.items()})
+
+
+def expressions(nodes: Iterable[Node]) -> Iterator[Size]:
+    """Each index and mask of the nodes, and each operand of a division or the like inside them."""
+    pending = list({e: None for node in nodes for e in (node.index, *node.mask) if not isinstance(e, int)})
+    while pending:
+        e = pending.pop()
+        yield e
+        pending += [part for atom in expr.atoms(e) if isinstance(atom, expr.Atom) for part in (atom.a, atom.b)]

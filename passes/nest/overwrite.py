@@ -1,0 +1,49 @@
+"""When a kernel's result may take the memory of an argument, whichever schedule the kernel is given."""
+
+from braze.dialects import expr
+from braze.dialects.facts import Symbol
+from braze.dialects.graph import Function, Value
+from braze.dialects.lowered import is_scheduled
+from braze.dialects.types import TensorType, type_symbols
+from braze.passes.nest.kernel import Kernel
+from braze.passes.nest.nest import Node, reachable
+
+
+def _accumulations(node: Node) -> set[Node]:
+    return {source for source in reachable([node]) if source.op in ("reduce", "scan")}
+
+
+def may_overwrite(function: Function, argument: int, result: int) -> bool:
+    """True if every element of the argument is read, by the program that writes it, before it is written."""
+    if is_scheduled(function):
+        return False
+    types = [value.type for value in (*function.args, *function.returned)]
+    names = frozenset().union(*map(type_symbols, types), *map(expr.symbols, function.attrs["loop.axes"].values()))
+    kernel = Kernel.read(function, dict.fromkeys(names, Symbol()))
+    return overwrites_safely(kernel, kernel.args[argument], kernel.outputs[result])
+
+
+def overwrites_safely(kernel: Kernel, source: Value, output: Value) -> bool:
+    if not isinstance(source.type, TensorType):
+        return False
+    loads = {node for node in kernel.nest.nodes() if node.op == "load" and node.buffer is source}
+    if not loads:
+        return True
+    stores = [store for store in kernel.nest.stores if store.buffer is output]
+    if len(stores) != 1 or source.dtype.itemsize != output.dtype.itemsize:
+        return False
+    (store,) = stores
+    if store.checks or store.kind or any(load.index != store.index for load in loads):
+        return False
+    # The store runs in the first sweep after the reductions that it waits for. Each other reader must be done by then.
+    awaited = _accumulations(store)
+    for other in kernel.nest.stores:
+        if other is store or loads.isdisjoint(reachable([other])):
+            continue
+        needed = _accumulations(other)
+        direct = not loads.isdisjoint(reachable([other], stop=lambda node: node.op == "reduce"))
+        if not needed <= awaited or (direct and (needed != awaited or other.free != store.free)):
+            return False
+    # A reduction that does not span the store's axes is repeated by programs that write other elements.
+    readers = [node for node in awaited if not loads.isdisjoint(reachable([node]))]
+    return all(store.free <= node.free.union(node.axes) and node.free <= store.free for node in readers)

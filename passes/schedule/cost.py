@@ -1,0 +1,114 @@
+"""Estimates how long stages take, from the bytes they move, the work they repeat, and how well they fill the device."""
+
+import math
+from collections import defaultdict
+
+from braze.dialects.elementwise import ELEMENTWISE
+from braze.passes.nest.nest import Node
+from braze.passes.schedule.accumulators import sources
+from braze.passes.schedule.part import Access
+from braze.passes.schedule.plan import ceil_divide
+from braze.passes.schedule.stages import SECTOR, Launches, Stage
+from braze.passes.schedule.sweeps import Sweep, sweeps
+
+# A second pass over the same bytes finds some of them in the cache.
+REREAD = 0.8
+# What one trip waits for memory, when nothing else hides it.
+TRIP_US = 0.3
+# Instructions, beside those of `ELEMENTWISE`. A reduction across lanes costs each thread its shuffles.
+INSTRUCTIONS = {"constant": 0, "number": 0, "load": 1, "store": 1, "philox": 20, "scan": 8, "check": 4}
+ACROSS_LANES = 24
+# Partial results may take this much memory, or half as much as the operands.
+FREE_SCRATCH = 8 << 20
+
+# The loops around a node, outermost first.
+Context = tuple[tuple[Sweep, str], ...]
+
+
+def _contexts(stage: Stage) -> dict[Node, set[Context]]:
+    """The loops that each node is computed in. For a reduction, those in which it takes its elements."""
+    found = sweeps(stage)
+    contexts: dict[Node, set[Context]] = defaultdict(set)
+    for store in stage.part.stores:
+        contexts[store].add(())
+    for node in reversed(stage.part.nodes):
+        own = tuple((found[node], axis) for axis in found[node].axes) if node in found else ()
+        hoisted = set()
+        for context in contexts[node]:
+            while context and context[-1][1] not in node.free:
+                context = context[:-1]
+            hoisted.add(context + own)
+        contexts[node] = hoisted
+        for source in sources(node):
+            contexts[source] |= hoisted
+    return contexts
+
+
+class _Estimate:
+    def __init__(self, stage: Stage, programs: int | None = None) -> None:
+        self.stage, self.part, self.tilings = stage, stage.part, dict(stage.plan.tilings)
+        nest = stage.part.nest
+        axes = [axis for axis in self.tilings if axis in self.part.order]
+        counts = {axis: max(1, nest.hint(self.tilings[axis].program_count(nest.axes[axis]))) for axis in axes}
+        self.trips = {a: ceil_divide(nest.hint(nest.axes[a]), self.tilings[a].block * counts[a]) for a in axes}
+        self.programs = programs or math.prod(counts.values())
+        self.contexts = _contexts(stage)
+
+    def _repeats(self, node: Node) -> int:
+        return sum(math.prod(self.trips[axis] for _, axis in context) for context in self.contexts[node])
+
+    def _elements(self, node: Node, least: int = 1) -> int:
+        """How many elements one program computes in one trip. Every thread computes a tile that is too small."""
+        tilings = [self.tilings[axis] for axis in node.free.union(node.axes) if axis in self.tilings]
+        return max(least, math.prod(t.tile for t in tilings)) * math.prod(t.unroll for t in tilings)
+
+    def _waste(self, access: Access) -> float:
+        """Memory moves in sectors, whatever part of one a program uses."""
+        if access.fastest not in self.tilings or self.tilings[access.fastest].loop:
+            return 1
+        if not self.tilings[access.fastest].on_grid or len(access.strides) == 1:
+            return 1
+        return max(1, SECTOR / (self.tilings[access.fastest].block * access.node.dtype.itemsize))
+
+    def us(self) -> float:
+        part, target = self.part, self.part.situation.target
+        moved: dict[object, float] = defaultdict(float)
+        cached = 0.0
+        for access in part.accesses:
+            node = access.node
+            moved[node.buffer] += access.bytes * self._waste(access) * (1 + REREAD * (len(self.contexts[node]) - 1))
+            cached += self._elements(node) * self._repeats(node) * self.programs * node.dtype.itemsize
+        threads = self.stage.plan.warps * target.warp_size
+        work = 0
+        for node in part.nodes:
+            cost = ELEMENTWISE[node.op].cost if node.op in ELEMENTWISE else INSTRUCTIONS.get(node.op, 2)
+            work += cost * self._elements(node, threads) * self._repeats(node)
+            if node.op == "reduce" and any(self.tilings[axis].tile > 1 for axis in node.axes):
+                inner = math.prod(self.trips[axis] for axis in node.axes if self.tilings[axis].loop)
+                work += ACROSS_LANES * threads * self._repeats(node) // max(inner, 1)
+        busy = min(1.0, self.programs / target.processors)
+        trips = max(self._repeats(access.node) for access in part.accesses)
+        times = [
+            sum(moved.values()) / target.memory_bytes_per_us / min(1.0, 2 * busy),
+            cached / target.cache_bytes_per_us / busy,
+            work * self.programs / target.operations_per_us / busy,
+            TRIP_US * trips,
+        ]
+        # The largest governs. The rest overlap with it, but not entirely.
+        own = 0.9 * max(times) + 0.1 * sum(times)
+        if self.stage.finish:
+            rows = self.programs // math.prod(part.nest.hint(part.nest.axes[block]) for block in self.stage.blocks)
+            own += _Estimate(self.stage.finish, max(rows, 1)).us()
+        return own
+
+
+def launches_us(launches: Launches, operand_bytes: int) -> float:
+    """Infinite for a schedule whose partial results would take undue memory."""
+    total = 0.0
+    for launch in launches:
+        for stage in launch:
+            partial = [a for a in stage.part.accesses if a.node.op == "store" and a.node.free & stage.blocks.keys()]
+            if not stage.part.scanned and sum(a.bytes for a in partial) > max(FREE_SCRATCH, operand_bytes // 2):
+                return math.inf
+        total += launch[0].part.situation.target.launch_us + sum(_Estimate(stage).us() for stage in launch)
+    return total

@@ -1,0 +1,165 @@
+"""What the planners read off a set of stores: its axes' roles and extents, and how it walks memory."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from braze.dialects import expr
+from braze.dialects.expr import Size
+from braze.dialects.facts import Facts
+from braze.dialects.target import Target
+from braze.passes.nest.nest import Nest, Node, reachable
+from braze.passes.schedule.plan import Constraints, power_above
+
+# A symbolic extent is planned as the first of these that holds it, which bounds the number of variants. An axis whose
+# accesses cannot be vectors gains less from a close fit.
+FASTEST_EXTENTS = (128, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+UNALIGNED_EXTENTS = (128, 1024, 4096, 16384)
+SLOWER_EXTENTS = (16, 256)
+LONG = 1 << 20
+# Symbolic rows are planned as many, unless they are long and so few that they must be split.
+FEW_ROWS, MANY_ROWS, LONG_ROW = 32, 1 << 16, 4096
+# An access smaller than this part of the largest has no say in the layout.
+HEAVY_SHARE = 1 / 8
+
+
+@dataclass
+class Situation:
+    """What is known when a kernel is scheduled. Without `sizes`, the schedule must suit any value of the symbols.
+
+    `multiples` collects the divisors that the planners observed and relied on, which a variant must check.
+    """
+
+    target: Target
+    constraints: Constraints = field(default_factory=Constraints)
+    sizes: Mapping[str, int] | None = None
+    narrow: bool = False
+    multiples: dict[Size, int] = field(default_factory=dict)
+
+    def value(self, size: Size, nest: Nest) -> int:
+        """The size, or a bound on it, or else a long one."""
+        if self.sizes is not None:
+            return expr.evaluate(size, self.sizes)
+        return int(min(nest.facts.interval(size)[1], LONG))
+
+    def divides(self, divisor: int, size: Size, nest: Nest) -> bool:
+        if Facts(nest.symbols, self.multiples).divisor(size) % divisor == 0:
+            return True
+        if self.sizes is None or not expr.symbols(size) <= self.sizes.keys() or self.value(size, nest) % divisor:
+            return False
+        self.multiples[size] = math.lcm(divisor, self.multiples.get(size, 1))
+        return True
+
+
+@dataclass(frozen=True)
+class Access:
+    node: Node
+    # Typical strides, in elements, of the axes that move the address.
+    strides: dict[str, int]
+    elements: int
+
+    @property
+    def bytes(self) -> int:
+        return self.elements * self.node.dtype.itemsize
+
+    @property
+    def fastest(self) -> str | None:
+        return min(self.strides, key=self.strides.__getitem__, default=None)
+
+
+def connected(nest: Nest, stores: Iterable[Node]) -> list[list[Node]]:
+    """The stores in groups that share no axis, and so can run side by side."""
+    groups: list[tuple[set[str], list[Node]]] = []
+    for store in stores:
+        axes = set(nest.axes_of(reachable([store])))
+        linked = [group for group in groups if group[0] & axes or not (group[0] or axes)]
+        groups = [group for group in groups if not any(group is other for other in linked)]
+        groups.append((axes.union(*(g[0] for g in linked)), [*(s for g in linked for s in g[1]), store]))
+    return [group for _, group in groups]
+
+
+class Part:
+    """`rows` are the axes that every store and reduction varies along, and that none reduces: they cost nothing to
+    spread over programs. `spaces` are the largest sets of axes that one value varies along.
+    """
+
+    def __init__(self, nest: Nest, stores: list[Node], situation: Situation) -> None:
+        self.nest, self.stores, self.situation = nest, stores, situation
+        self.nodes = reachable(stores)
+        self.accumulations = [node for node in self.nodes if node.op in ("reduce", "scan")]
+        self.bound = {name for node in self.accumulations for name in node.axes}
+        self.scanned = {name for node in self.accumulations if node.op == "scan" for name in node.axes}
+        self.ordered = {name for node in self.accumulations if node.value is True for name in node.axes}
+        axes = nest.axes_of(self.nodes)
+        everywhere = [node.free for node in (*stores, *self.accumulations)]
+        self.rows = {name for name in axes if name not in self.bound and all(name in free for free in everywhere)}
+        spans = {node.free.union(node.axes) for node in self.nodes}
+        self.spaces = [span for span in spans if not any(span < other for other in spans)]
+        self.spaces.sort(key=sorted)
+        self.accesses = [self._access(node) for node in self.nodes if node.op in ("load", "store")]
+        self.accesses.sort(key=lambda access: -access.bytes)
+        self.heavy = [access for access in self.accesses if access.bytes >= HEAVY_SHARE * self.accesses[0].bytes]
+        # Fastest first.
+        self.order = sorted(axes, key=self._typical_stride)
+        self.leading = {access.fastest for access in self.heavy if access.fastest} | set(self.order[:1])
+        self.vector = situation.target.vector_bytes // min(access.node.dtype.itemsize for access in self.heavy)
+        self.aligned = bool(axes) and self._is_aligned()
+        self.extents = {name: self._planned_extent(name) for name in self.order if name not in self.rows}
+        self.extents |= {name: self._planned_extent(name) for name in self.order if name in self.rows}
+
+    def is_static(self, axis: str) -> bool:
+        return isinstance(self.nest.axes[axis], int)
+
+    def size(self, axes: Iterable[str]) -> int:
+        return math.prod(self.extents[name] for name in axes)
+
+    def _access(self, node: Node) -> Access:
+        nest = self.nest
+        point: dict[str, int] = defaultdict(int)
+        point.update({name: nest.hint(expr.symbol(name)) for name in expr.symbols(node.index) & nest.symbols.keys()})
+        origin, span = expr.evaluate(node.index, point), max(1, nest.hint(node.tensor.tensor.span))
+        # Along the axes of an index that is data, the address jumps.
+        strides = {name: span for check in node.checks for name in check.free}
+        for name in sorted(node.free):
+            point[name] = 1
+            if stride := abs(expr.evaluate(node.index, point) - origin):
+                strides[name] = stride
+            point[name] = 0
+        return Access(node, strides, min(span, math.prod(nest.hint(nest.axes[name]) for name in node.free)))
+
+    def _typical_stride(self, axis: str) -> float:
+        votes = [(math.log2(a.strides[axis]), a.bytes + 1) for a in self.accesses if axis in a.strides]
+        return sum(stride * weight for stride, weight in votes) / sum(weight for _, weight in votes) if votes else 64
+
+    def _is_aligned(self) -> bool:
+        """Whether accesses along the fastest axis can be whole vectors."""
+        fastest, nest = self.order[0], self.nest
+        sizes = [nest.axes[fastest]]
+        for access in self.accesses:
+            stride, rest = expr.factor_out(access.node.index, fastest)
+            if stride == 1 and access in self.heavy:
+                for name in sorted(expr.symbols(rest) - nest.symbols.keys()):
+                    stride, rest = expr.factor_out(rest, name)
+                    sizes.append(stride)
+                sizes.append(rest)
+        return all(self.situation.divides(self.vector, size, nest) for size in sizes)
+
+    def _planned_extent(self, axis: str) -> int:
+        extent = self.nest.axes[axis]
+        if isinstance(extent, int):
+            return extent
+        value = self.situation.value(extent, self.nest)
+        choices: tuple[int, ...] = SLOWER_EXTENTS
+        if axis in self.rows and len(self.order) == 1:
+            choices = ()
+        elif axis in self.leading:
+            choices = FASTEST_EXTENTS if self.aligned else UNALIGNED_EXTENTS
+        elif axis in self.rows:
+            long = any(self.size(space - self.rows) > LONG_ROW for space in self.spaces)
+            return FEW_ROWS if long and value < 8 * FEW_ROWS else MANY_ROWS
+        bound = self.nest.facts.interval(extent)[1]
+        longest = max(LONG, power_above(value)) if bound > LONG else power_above(int(bound))
+        return min(next((choice for choice in choices if value <= choice), longest), longest)

@@ -1,0 +1,201 @@
+"""Turns a kernel into stages, each with a plan: the rewrites that need scratch memory or a second launch."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field, replace
+
+from braze.dialects import expr
+from braze.dialects.expr import Size
+from braze.dialects.graph import Value
+from braze.dialects.types import DType, TensorType, contiguous_strides
+from braze.passes.nest.axes import normalized, reindexed
+from braze.passes.nest.nest import Nest, Node, reachable
+from braze.passes.schedule.accumulators import Merge, State, combine, identity, sources
+from braze.passes.schedule.one_pass import mergeable
+from braze.passes.schedule.pairwise import plan_pairwise
+from braze.passes.schedule.part import Part, Situation, connected
+from braze.passes.schedule.plan import Plan, Tiling, power_above
+from braze.passes.schedule.streaming import Streaming
+
+# The last program to arrive finishes a split reduction if that takes no more elements than this.
+MOST_FINISHING = 16384
+# Lanes further apart than this many bytes are worth copying side by side, if they are read many times.
+SECTOR = 32
+# From this length, a flat tensor is taken as whole vectors and a short tail.
+LEAST_TAILED = 1 << 16
+# Each round of splitting takes a launch, so a long chain of dependent reductions stops being split.
+MOST_ROUNDS = 6
+
+
+@dataclass
+class Stage:
+    """`blocks` maps an axis of partial results to the split axis whose programs it counts."""
+
+    part: Part
+    plan: Plan
+    blocks: dict[str, str] = field(default_factory=dict)
+    # What the last program to arrive does, for each tile of the rows.
+    finish: Stage | None = None
+
+
+Launches = list[list[Stage]]
+
+
+def stages(nest: Nest, situation: Situation, rounds: int = MOST_ROUNDS) -> Launches:
+    """The stages of each launch. Those of one launch run side by side."""
+    launches: Launches = []
+    for stores in connected(nest, nest.stores):
+        for own in _vectorized(reindexed(nest, stores, lambda new, name: new.axis(nest.axes[name])), situation):
+            for at, launch in enumerate(_planned(Part(own, own.stores, situation), rounds)):
+                launches += [[]] if at == len(launches) else []
+                launches[at] += launch
+    return launches
+
+
+def _vectorized(nest: Nest, situation: Situation) -> list[Nest]:
+    """Pointwise work on rows of odd length runs flat, as whole vectors and then a tail."""
+    if any(node.op in ("reduce", "scan") for node in nest.nodes()) or situation.constraints.tiles:
+        return [nest]
+    part = Part(nest, nest.stores, situation)
+    if part.aligned or len(part.leading) != 1 or part.rows != set(part.order):
+        return [nest]
+    inner, extent = part.order[0], nest.axes[part.order[0]]
+    if len(part.order) == 1:
+        if situation.value(extent, nest) < LEAST_TAILED or situation.divides(part.vector, extent, nest):
+            return [nest]
+        body = extent // part.vector * part.vector
+        return [
+            reindexed(nest, nest.stores, lambda new, name: new.axis(body) if name == inner else 0),
+            reindexed(nest, nest.stores, lambda new, name: body + new.axis(extent - body) if name == inner else 0),
+        ]
+    outer = part.order[1]
+    strides = [[expr.factor_out(access.node.index, axis)[0] for axis in (inner, outer)] for access in part.heavy]
+    if not extent or any(pair != [1, extent] for pair in strides):
+        return [nest]
+    flat = Nest(nest.symbols)
+    names: dict[str, Size] = {name: flat.axis(nest.axes[name]) for name in part.order[2:]}
+    position = flat.axis(nest.axes[outer] * extent)
+    flat.stores = flat.copy(nest.stores, names | {outer: position // extent, inner: position % extent})
+    return _vectorized(flat, situation)
+
+
+def _scratch(nest: Nest, axes: list[str], dtype: DType) -> tuple[Value, Size]:
+    shape = [nest.axes[name] for name in axes]
+    return Value(TensorType.dense(shape, dtype)), expr.dot(map(expr.symbol, axes), contiguous_strides(shape))
+
+
+def _planned(part: Part, rounds: int) -> Launches:
+    nest, situation = part.nest, part.situation
+    launches: Launches = []
+    stores = part.stores
+    if plan := plan_pairwise(part, may_split=rounds > 0):
+        stores, copies = _transposed(part, plan)
+        if copies:
+            launches = stages(_alone(nest, copies), situation, 0)
+    else:
+        plan = Streaming(part, may_split=rounds > 0).plan()
+    tilings = dict(plan.tilings)
+    stores = _mergeable(nest, stores, plan, situation)
+    split = [axis for axis, tiling in plan.tilings if axis in part.bound and tiling.program_count(nest.axes[axis]) != 1]
+    if not split:
+        return [*launches, [Stage(Part(nest, stores, situation), plan)]]
+    blocks = {axis: nest.axis(tilings[axis].program_count(nest.axes[axis])) for axis in split}
+    counted = {str(block): axis for axis, block in blocks.items()}
+    if part.scanned.intersection(split):
+        return _cut_scan(part, stores, plan, split[0], str(blocks[split[0]]))
+    now, later = _cut(part, stores, {axis: str(block) for axis, block in blocks.items()})
+    first = Stage(Part(nest, now, situation), plan, counted)
+    first.finish = _finishing(first, Part(nest, later, situation), split)
+    return [*launches, [first], *([] if first.finish else stages(_alone(nest, later), situation, rounds - 1))]
+
+
+def _alone(nest: Nest, stores: list[Node]) -> Nest:
+    return normalized(reindexed(nest, stores, lambda new, name: new.axis(nest.axes[name])))
+
+
+def _mergeable(nest: Nest, stores: list[Node], plan: Plan, situation: Situation) -> list[Node]:
+    pieces = {axis for axis, tiling in plan.tilings if not tiling.resident}
+    position = DType.I32 if situation.narrow else DType.I64
+    return mergeable(nest, stores, lambda node: not pieces.isdisjoint(node.axes), position)
+
+
+def _transposed(part: Part, plan: Plan) -> tuple[list[Node], list[Node]]:
+    """The stores, reading copies in which the lanes are side by side; and the stores that make those copies."""
+    nest, lane = part.nest, plan.tilings[-1][0]
+    given, copies = {}, []
+    points = max(math.prod(nest.hint(nest.axes[axis]) for axis in space) for space in part.spaces)
+    for access in part.accesses:
+        load = access.node
+        apart = access.strides.get(lane, 0) * load.dtype.itemsize > SECTOR
+        size = math.prod(nest.hint(nest.axes[axis]) for axis in load.free)
+        if load.op == "load" and apart and not load.checks and size * SECTOR <= points:
+            buffer, index = _scratch(nest, [axis for axis, _ in plan.tilings if axis in load.free], load.dtype)
+            nest.loc = load.loc
+            copies.append(nest.store(buffer, index, load))
+            given[load] = nest.load(buffer, index)
+    return nest.copy(part.stores, given=given), copies
+
+
+def _cut(part: Part, stores: list[Node], blocks: dict[str, str]) -> tuple[list[Node], list[Node]]:
+    """The stores that the split programs can do, with their partial results; and the rest, which merge those."""
+    nest = part.nest
+    waiting: set[Node] = set()
+    partials: dict[Node, Node] = {}
+    now = []
+    for node in reachable(stores):
+        if not waiting.isdisjoint(sources(node)):
+            waiting.add(node)
+        elif node.op == "reduce" and not blocks.keys().isdisjoint(node.axes):
+            waiting.add(node)
+            nest.loc = node.loc
+            free = [axis for axis in part.order[::-1] if axis in node.free]
+            over = [blocks[axis] for axis in node.axes if axis in blocks]
+            # Neighbouring lanes write neighbouring addresses if there are any. Otherwise they read them.
+            buffer, index = _scratch(nest, over + free if part.order[0] in free else free + over, node.dtype)
+            now.append(nest.store(buffer, index, node))
+            partials[node] = nest.load(buffer, index)
+
+    def merge(node: Node) -> Node:
+        over = [blocks[axis] for axis in node.axes if axis in blocks]
+
+        def across(kind: str, value: Node) -> Node:
+            return nest.node("reduce", value.dtype, [value], kind=kind, axes=over)
+
+        nest.loc = node.loc
+        return Merge(nest, [State(partials.__getitem__)], across)[node]
+
+    later = nest.copy([store for store in stores if store in waiting], given={node: merge(node) for node in partials})
+    return [*(store for store in stores if store not in waiting), *now], later
+
+
+def _cut_scan(part: Part, stores: list[Node], plan: Plan, axis: str, block: str) -> Launches:
+    """First each program's total. Then the scan, which starts from the totals of the programs before."""
+    nest, situation = part.nest, part.situation
+    (scan,) = [node for node in reachable(stores) if node.op == "scan"]
+    kind, dtype, nest.loc = scan.kind, scan.dtype, scan.loc
+    buffer, index = _scratch(nest, [*(name for name in part.order if name in scan.free - {axis}), block], dtype)
+    total = nest.store(buffer, index, nest.node("reduce", dtype, scan.args, kind=kind, axes=[axis]))
+    other = nest.axis(nest.axes[block])
+    earlier = nest.node("test", DType.BOOL, mask=[expr.symbol(block) - 1 - other])
+    found = nest.load(buffer, expr.substitute(index, {block: other}))
+    counted = nest.apply("select", earlier, found, nest.constant(identity(kind, dtype), dtype))
+    start = nest.node("reduce", dtype, [counted], kind=kind, axes=[str(other)])
+    resumed = nest.copy(stores, given={scan: combine(nest, kind, start, scan, dtype)})
+    totals = str(other), Tiling(power_above(dict(plan.tilings)[axis].programs or 1))
+    return [
+        [Stage(Part(nest, [total], situation), plan, {block: axis})],
+        [Stage(Part(nest, resumed, situation), replace(plan, tilings=(totals, *plan.tilings)), {block: axis})],
+    ]
+
+
+def _finishing(first: Stage, rest: Part, split: list[str]) -> Stage | None:
+    """The rest as work for the last program to arrive, if it is little and belongs to that program's rows."""
+    rows = {axis: tiling for axis, tiling in first.plan.tilings if tiling.on_grid and axis not in split}
+    if not rest.rows.issuperset(rows) or not set(split).isdisjoint(rest.order) or rest.scanned:
+        return None
+    held = (math.prod(rows[a].block if a in rows else rest.extents[a] for a in space) for space in rest.spaces)
+    if max(held) > MOST_FINISHING:
+        return None
+    plan = Streaming(rest, rows).plan()
+    return Stage(Part(rest.nest, _mergeable(rest.nest, rest.stores, plan, rest.situation), rest.situation), plan)

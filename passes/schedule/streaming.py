@@ -1,0 +1,246 @@
+"""Plans work that is bound by memory: each element is read about once, in whole vectors, by enough programs."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+from braze.dialects import expr
+from braze.passes.nest.nest import reachable
+from braze.passes.schedule.part import Part
+from braze.passes.schedule.plan import MOST_LANES, Plan, Tiling, ceil_divide, power_above, power_below
+
+# Elements of one program's tile.
+POINTWISE_TILE = 1024
+TRANSPOSED_TILE = 4096
+REDUCTION_TILE = 2048
+LEAST_TILE = 256
+# Tiles that a loop loads before it waits for any.
+LOOP_UNROLL = 4
+# The longest row to keep in registers: if it is read once, and by the number of long values that are kept.
+SINGLE_PASS_ROW = 8192
+RESIDENT_ROW = {1: 32768, 2: 16384, 3: 16384}
+# Bytes of a contiguous run: the least that coalesces well, and as much as a column reduction gains from.
+LEAST_RUN, COLUMN_RUN = 64, 512
+# With fewer programs than this for each processor, long rows are split.
+LEAST_PROGRAMS = 4
+# Partial results may add this share to the traffic.
+PARTIAL_SHARE = 0.06
+# The tiles of the `loop` and `split` strategies, small enough that small tensors take those paths too.
+FORCED_TILE = 16
+
+
+class Streaming:
+    """`fixed` are the tilings of a program that finishes a split reduction. It takes every other axis alone."""
+
+    def __init__(self, part: Part, fixed: Mapping[str, Tiling] | None = None, may_split: bool = True) -> None:
+        self.part = part
+        self.constraints = constraints = part.situation.constraints
+        self.processors = part.situation.target.processors
+        self.itemsize = part.situation.target.vector_bytes // part.vector
+        self.tilings = dict(fixed or {})
+        self.rows = part.rows if fixed is None else set(fixed)
+        self.split: list[str] = []
+        self.limit = constraints.scaled(self._resident_limit())
+        self.tile = constraints.scaled(self._tile_elements())
+        if constraints.strategy in ("loop", "split") and fixed is None:
+            self.limit = self.tile = FORCED_TILE
+        elif constraints.strategy == "resident":
+            self.limit = MOST_LANES
+        if fixed is None and may_split and constraints.strategy in (None, "split"):
+            self._choose_splits()
+        self.fits = all(self._held(space) <= self.limit for space in part.spaces)
+        if constraints.strategy == "resident" and not self.fits:
+            raise ValueError(f"the strategy 'resident' needs rows of at most {MOST_LANES} elements")
+
+    def _resident_limit(self) -> int:
+        part = self.part
+        reductions = [node for node in part.accumulations if node.op == "reduce"]
+        # A value that varies along an axis and needs a reduction over it makes a second pass.
+        waiting = [*part.stores, *(node.args[0] for node in reductions)]
+        again = any(r.op == "reduce" and n.free.intersection(r.axes) for n in waiting for r in reachable([n]))
+        columns = [node for node in reductions if node.free & part.leading & part.bound]
+        if not again and not columns:
+            return SINGLE_PASS_ROW
+        kept = len({access.node.buffer for access in part.heavy if access.node.op == "load"}) + len(columns)
+        wide = any(node.dtype.is_float and node.dtype.bits == 64 for node in part.nodes if node.free)
+        return RESIDENT_ROW.get(max(kept, 1), SINGLE_PASS_ROW) // (2 if wide else 1)
+
+    def _tile_elements(self) -> int:
+        part = self.part
+        most = TRANSPOSED_TILE if len(part.leading) > 1 else REDUCTION_TILE if part.accumulations else POINTWISE_TILE
+        most = max(most, 128 * part.vector)
+        if not all(map(part.is_static, part.order)):
+            return most
+        return max(LEAST_TILE, min(most, power_below(max(map(part.size, part.spaces)) // (2 * self.processors))))
+
+    def _least(self, axis: str, run: int = LEAST_RUN) -> int:
+        """The lanes that an axis needs for its accesses to coalesce."""
+        if axis not in self.part.leading:
+            return 1
+        if len(self.part.leading) > 1 and not self.part.accumulations:
+            run = 2 * LEAST_RUN
+        return min(power_above(self.part.extents[axis]), run // self.itemsize, self.tile)
+
+    def _is_outer(self, axis: str) -> bool:
+        return axis in self.rows or axis in self.split
+
+    def _held(self, space: frozenset[str]) -> int:
+        """Elements of a space that one program holds, if it holds its inner axes whole."""
+        return math.prod(
+            self.tilings[a].block
+            if a in self.tilings
+            else self._least(a)
+            if self._is_outer(a)
+            else self.part.extents[a]
+            for a in space
+        )
+
+    def _choose_splits(self) -> None:
+        part = self.part
+        while True:
+            space = max(part.spaces, key=self._held)
+            outer = (ceil_divide(part.extents[a], self._least(a, COLUMN_RUN)) for a in part.order if self._is_outer(a))
+            enough = math.prod(outer) >= LEAST_PROGRAMS * self.processors
+            forced = self.constraints.strategy == "split" and not self.split
+            if self._held(space) <= self.limit or (enough and not forced):
+                return
+            inner = [a for a in part.order if a in space and not self._is_outer(a) and a not in part.ordered]
+            # A scan is split only where it is alone, for its programs must then meet twice.
+            inner = [a for a in inner if a not in part.scanned or (len(part.accumulations) == 1 and not self.split)]
+            if not inner or part.scanned.intersection(self.split):
+                return
+            self.split.append(inner[-1])
+
+    def _beside(self, axis: str, lanes_only: bool = False) -> int:
+        """The most elements that the other axes bring into one tile with this one."""
+
+        def share(other: str) -> int:
+            if other in self.tilings:
+                return self.tilings[other].tile if lanes_only else self.tilings[other].block
+            return self._least(other)
+
+        return max(math.prod(share(other) for other in space - {axis}) for space in self.part.spaces if axis in space)
+
+    def _whole(self, axis: str) -> Tiling:
+        """Hold all of an axis. A length such as 768 is three tiles of 256, and not one of 1024 with idle lanes."""
+        extent = self.part.extents[axis]
+        tile = power_above(extent)
+        if axis in self.part.scanned or not self.part.is_static(axis):
+            return Tiling(tile)
+        lanes = self._beside(axis, lanes_only=True)
+        if axis not in self.part.leading and lanes >= POINTWISE_TILE and extent <= 16 and tile != extent:
+            return Tiling(1, extent)
+        snug = _snug(extent, tile, least=max(tile // 8, 64 if axis in self.part.leading else 1))
+        return Tiling(snug, ceil_divide(extent, snug))
+
+    def _fits_whole(self, axis: str) -> bool:
+        part = self.part
+        # Beside a loop, each lane of a reduced axis holds accumulators too.
+        accumulates = not self.fits or self.split
+        shared = accumulates and any(axis in node.axes and len(node.axes) > 1 for node in part.accumulations)
+        limit = min(self.limit, 2 * self.tile) if shared else self.limit
+        return 0 < part.extents[axis] * self._beside(axis) <= limit
+
+    def _row_lanes(self, axis: str, room: int) -> int:
+        part = self.part
+        if axis in part.leading and part.accumulations:
+            inner = max(self._held(space) // self._least(axis) for space in part.spaces if axis in space)
+            most = max(COLUMN_RUN // self.itemsize, room // inner)
+            if self.fits and not self.split:
+                most = min(most, power_below(min(self.limit, 4 * self.tile) // max(inner, 1)))
+            if not self.split:
+                others = part.size(self.rows - {axis})
+                most = min(most, power_below(part.extents[axis] * others // self.processors))
+            room = max(self._least(axis, LEAST_RUN // 2), power_below(most))
+        tile = min(room, power_above(part.extents[axis]))
+        return _snug(part.extents[axis], tile, least=64 if axis in part.leading else 1)
+
+    def _tiling(self, axis: str) -> Tiling:
+        part, extent = self.part, self.part.extents[axis]
+        forced = dict(self.constraints.tiles).get(axis)
+        if axis in part.ordered:
+            return Tiling(1, extent) if part.is_static(axis) and 0 < extent <= 16 else Tiling(1, LOOP_UNROLL, loop=True)
+        if not self._is_outer(axis) and not forced and self._fits_whole(axis):
+            return self._whole(axis)
+        beside = self._beside(axis)
+        room = max(self._least(axis), power_below(self.tile // beside))
+        if axis in self.rows:
+            tile = forced or self._row_lanes(axis, room)
+            return Tiling(tile, programs=1 if part.is_static(axis) and 0 < extent <= tile else None)
+        tile = forced or min(room, power_above(extent))
+        if extent <= tile and not self._is_outer(axis) and extent:
+            return Tiling(tile)
+        unroll = min(LOOP_UNROLL, max(1, 4 * self.tile // (beside * tile)), ceil_divide(max(extent, 1), tile))
+        if self.split and not self.part.bound.issuperset(self.split) and axis not in part.bound:
+            unroll = 1
+        return Tiling(tile, 1 if axis in part.scanned else self.constraints.unroll or unroll, loop=True)
+
+    def _warps(self) -> int:
+        part = self.part
+        lanes = max(math.prod(self.tilings[a].tile for a in space) for space in part.spaces)
+        block = max(math.prod(self.tilings[a].block for a in space) for space in part.spaces)
+        looped = any(tiling.loop for tiling in self.tilings.values())
+        if looped:
+            warps = min(16, lanes // (32 * 8))
+        elif part.accumulations:
+            warps = max(block // (32 * 32), min(4, block // (32 * 16)))
+        else:
+            warps = min(8, lanes // (32 * max(8, part.vector)))
+        # A small tile is bound by latency, so it takes as many threads as can load a vector each.
+        warps = max(warps, min(4, lanes // (32 * part.vector)))
+        return self.constraints.warps or min(32, power_below(min(power_above(warps), lanes // (32 * 4))))
+
+    def _spread(self, warps: int) -> None:
+        """Give the split axes enough programs to fill the device once."""
+        part = self.part
+        rows = math.prod(ceil_divide(part.extents[a], self.tilings[a].block) for a in self.rows)
+        waves = min(8, 64 // warps)
+        cut = [node for node in part.accumulations if not set(node.axes).isdisjoint(self.split)]
+        partial = sum(2 * node.dtype.itemsize * part.size(node.free - self.rows - set(self.split)) for node in cut)
+        traffic = sum(access.bytes for access in part.accesses)
+        waves = max(1, min(waves, int(PARTIAL_SHARE * traffic / (max(partial, 1) * self.processors))))
+        wanted = self.constraints.programs or max(2, waves * self.processors // max(rows, 1))
+        for axis in self.split:
+            tiling = self.tilings[axis]
+            blocks = ceil_divide(part.extents[axis], tiling.block)
+            if axis not in part.bound:
+                self.tilings[axis] = replace(tiling, programs=None, loop=False)
+            elif not part.is_static(axis):
+                self.tilings[axis] = replace(tiling, programs=wanted)
+            elif blocks:
+                each = ceil_divide(blocks, wanted)
+                self.tilings[axis] = replace(tiling, programs=ceil_divide(blocks, each), loop=each > 1)
+            wanted = max(1, wanted // max(blocks, 1))
+
+    def _peel(self) -> int:
+        part = self.part
+        if not part.order or part.aligned or part.scanned or part.situation.sizes is None:
+            return 0
+        fastest = part.order[0]
+        others = [tiling for axis, tiling in self.tilings.items() if axis != fastest]
+        tiling = self.tilings[fastest]
+        alone = tiling.loop and not tiling.on_grid and all(t.block == 1 and not t.loop for t in others)
+        one_index = len({access.node.index for access in part.heavy}) == 1 and not part.heavy[0].node.checks
+        stride, rest = expr.factor_out(part.heavy[0].node.index, fastest)
+        linear = stride == 1 and expr.symbols(rest) <= part.rows | part.nest.symbols.keys()
+        long = part.situation.value(part.nest.axes[fastest], part.nest) >= 2 * part.vector
+        return part.vector if alone and one_index and linear and long and tiling.tile >= part.vector else 0
+
+    def plan(self) -> Plan:
+        for axis in self.part.order:
+            if axis not in self.tilings:
+                self.tilings[axis] = self._tiling(axis)
+        warps = self._warps()
+        if self.split:
+            self._spread(warps)
+        return Plan(tuple((axis, self.tilings[axis]) for axis in self.part.order[::-1]), warps, self._peel())
+
+
+def _snug(extent: int, tile: int, least: int) -> int:
+    """The largest tile, down to `least`, that leaves at most an eighth of the lanes idle; or else `tile`."""
+    size = tile
+    while size >= max(least, 1):
+        if ceil_divide(extent, size) * size * 8 <= extent * 9:
+            return size
+        size //= 2
+    return tile

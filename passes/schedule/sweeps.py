@@ -1,0 +1,36 @@
+"""Groups a stage's reductions and stores into sweeps: loops that serve several of them with one read."""
+
+from typing import NamedTuple
+
+from braze.passes.nest.nest import Node
+from braze.passes.schedule.accumulators import sources
+from braze.passes.schedule.stages import Stage
+
+
+class Sweep(NamedTuple):
+    """Loops over `axes`, inside those over `outer`, that wait for `level` earlier sweeps over the same axes."""
+
+    axes: tuple[str, ...]
+    outer: tuple[str, ...]
+    level: int
+
+
+def sweeps(stage: Stage) -> dict[Node, Sweep]:
+    """The sweep of each reduction and store that needs a loop."""
+    looped = [axis for axis, tiling in stage.plan.tilings if tiling.loop]
+    nodes = stage.part.nodes
+    levels: dict[tuple[str, ...], dict[Node, int]] = {}
+    found = {}
+    for node in nodes:
+        varying = tuple(axis for axis in looped if axis in node.free)
+        axes = varying if node.op == "store" else tuple(axis for axis in looped if axis in node.axes)
+        if node.op not in ("reduce", "store") or not axes:
+            continue
+        if axes not in levels:
+            level = levels[axes] = {}
+            for other in nodes:
+                closes = other.op == "reduce" and not set(axes).isdisjoint(other.axes)
+                level[other] = max(map(level.__getitem__, sources(other)), default=0) + closes
+        is_store = node.op == "store"
+        found[node] = Sweep(axes, () if is_store else varying, levels[axes][node] - (not is_store))
+    return found

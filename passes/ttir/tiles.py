@@ -1,0 +1,119 @@
+"""Builds TTIR values. A tile has an axis for each lane of its part, of size 1 where it does not vary."""
+
+import math
+import struct
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from braze.dialects.graph import UNKNOWN, Block, Op, Raw, Value
+from braze.dialects.types import DType
+from braze.passes.scopes import Scopes
+
+
+class Tile(NamedTuple):
+    """`element` is the TTIR type, and `dtype` says how to read it. With no lanes it is a scalar."""
+
+    value: Value
+    lanes: frozenset[str]
+    element: str
+    dtype: DType
+
+
+def spelled(dtype: DType) -> str:
+    """TTIR's integers have no sign."""
+    return dtype.text.removeprefix("u")
+
+
+def stored(dtype: DType) -> DType:
+    """Triton cannot load or store an i1."""
+    return DType.I8 if dtype is DType.BOOL else dtype
+
+
+def pointer(dtype: DType) -> str:
+    return f"!tt.ptr<{spelled(stored(dtype))}>"
+
+
+def i32(value: int) -> Raw:
+    return Raw(f"{value} : i32")
+
+
+def _literal(value: float, dtype: DType) -> str:
+    if dtype is DType.BOOL:
+        return "true" if value else "false"
+    if not dtype.is_float:
+        return str((int(value) + (1 << dtype.bits - 1)) % (1 << dtype.bits) - (1 << dtype.bits - 1))
+    try:
+        return "0x" + struct.pack(">d" if dtype is DType.F64 else ">f", value).hex().upper()
+    except OverflowError:
+        return _literal(math.copysign(math.inf, value), dtype)
+
+
+class Tiles:
+    def __init__(self, lanes: Mapping[str, int], order: Sequence[str]) -> None:
+        self.sizes, self.order = lanes, list(order)
+        self.scopes = Scopes()
+        self.loc = UNKNOWN
+
+    def type(self, lanes: Iterable[str], element: str, order: Sequence[str] | None = None) -> str:
+        order = self.order if order is None else order
+        if not lanes or not order:
+            return element
+        return "tensor<" + "".join(f"{self.sizes[lane] if lane in lanes else 1}x" for lane in order) + element + ">"
+
+    def pure(
+        self,
+        name: str,
+        operands: Sequence[Value],
+        type: str,
+        attrs: dict[str, Any] | None = None,
+        body: Block | None = None,
+    ) -> Value:
+        key = name, tuple(operands), type, repr(attrs), body and tuple(op.name for op in body.ops)
+        op = self.scopes.find(key)
+        return (
+            op or self.scopes.hoist(key, Op(name, operands, [type], attrs, self.loc, [body] if body else []))
+        ).result
+
+    def scalar(self, value: float, dtype: DType) -> Tile:
+        """An integer, an f32 or an f64."""
+        literal = _literal(value, dtype)
+        attr = Raw(literal if dtype is DType.BOOL else f"{literal} : {spelled(dtype)}")
+        return Tile(
+            self.pure("arith.constant", [], spelled(dtype), {"value": attr}), frozenset(), spelled(dtype), dtype
+        )
+
+    def lane(self, name: str) -> Tile:
+        size = self.sizes[name]
+        value = self.pure("tt.make_range", [], f"tensor<{size}xi32>", {"start": i32(0), "end": i32(size)})
+        return self.restored(value, [name], frozenset([name]), DType.I32)
+
+    def restored(self, value: Value, axes: Sequence[str], lanes: frozenset[str], dtype: DType) -> Tile:
+        """A tensor that has only `axes`, with the others put back."""
+        present = set(axes)
+        for at, lane in enumerate(self.order):
+            if lane not in present:
+                present.add(lane)
+                type = self.type(lanes, spelled(dtype), [name for name in self.order if name in present])
+                value = self.pure("tt.expand_dims", [value], type, {"axis": i32(at)})
+        return Tile(value, lanes, spelled(dtype), dtype)
+
+    def spread(self, tile: Tile, lanes: frozenset[str]) -> Tile:
+        if tile.lanes == lanes:
+            return tile
+        assert tile.lanes < lanes, f"a tile along {sorted(tile.lanes)} cannot become one along {sorted(lanes)}"
+        value = self.pure("tt.broadcast" if tile.lanes else "tt.splat", [tile.value], self.type(lanes, tile.element))
+        return tile._replace(value=value, lanes=lanes)
+
+    def aligned(self, tiles: Sequence[Tile], lanes: Iterable[str] = ()) -> tuple[list[Value], frozenset[str]]:
+        every = frozenset(lanes).union(*(tile.lanes for tile in tiles))
+        return [self.spread(tile, every).value for tile in tiles], every
+
+    def each(self, name: str, *tiles: Tile, to: DType | None = None, **attrs: Any) -> Tile:
+        """An elementwise op. Its result has the last operand's type, unless `to` gives one."""
+        dtype = to or tiles[-1].dtype
+        operands, lanes = self.aligned(tiles)
+        return Tile(self.pure(name, operands, self.type(lanes, spelled(dtype)), attrs), lanes, spelled(dtype), dtype)
+
+    def offset(self, base: Tile, offset: Tile) -> Tile:
+        operands, lanes = self.aligned([base, offset])
+        return base._replace(value=self.pure("tt.addptr", operands, self.type(lanes, base.element)), lanes=lanes)

@@ -1,0 +1,90 @@
+"""The forms of one kernel for what is known only at launch: sizes' ranges and divisors, and pointers' alignment."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+
+from braze.dialects.expr import Size
+from braze.dialects.graph import Function, Module
+from braze.dialects.lowered import Lowered, describe, is_lowered, is_scheduled
+from braze.dialects.types import TensorType
+from braze.passes.nest.kernel import Kernel
+from braze.passes.schedule import is_narrow
+from braze.passes.schedule.part import Situation
+from braze.passes.schedule.plan import Constraints
+from braze.passes.schedule.stages import Launches, Stage, stages
+from braze.passes.schedule.write import scheduled
+from braze.passes.ttir import lowered
+
+__all__ = ["Constraints", "Variant", "Variants"]
+
+# What `autotune` tries, beside the default.
+ALTERNATIVES = (
+    Constraints(shrink=1),
+    Constraints(shrink=-1),
+    Constraints(warps=2),
+    Constraints(warps=4),
+    Constraints(warps=8),
+    Constraints(warps=16),
+    Constraints(unroll=2),
+)
+
+
+@dataclass(frozen=True)
+class Variant:
+    """Sizes that lead to the same plans and rely on the same facts share a variant. Its `repr` identifies it."""
+
+    plans: tuple[Hashable, ...] = ()
+    multiples: tuple[tuple[Size, int], ...] = ()
+    misaligned: tuple[int, ...] = ()
+    narrow: bool = False
+    launches: Launches = field(default_factory=list, compare=False, repr=False)
+
+
+def _signature(stage: Stage | None) -> Hashable:
+    if stage is None:
+        return None
+    extents = tuple(stage.part.nest.axes[axis] for axis, _ in stage.plan.tilings)
+    return stage.plan, extents, _signature(stage.finish)
+
+
+class Variants:
+    def __init__(self, module: Module, kernel: Function) -> None:
+        self._module, self._function = module, kernel
+        self._kernel = None if is_scheduled(kernel) else Kernel.read(kernel, module.symbols)
+
+    def choose(
+        self, sizes: Mapping[str, int], misaligned: frozenset[int], constraints: Constraints | None = None
+    ) -> Variant:
+        """`misaligned` has the positions, among arguments and then results, of tensors that are off 16 bytes."""
+        constraints = constraints or Constraints()
+        kernel, name = self._kernel, self._function.name
+        if kernel is None:
+            if constraints != Constraints():
+                raise ValueError(f"kernel '{name}' is already scheduled, so it takes no constraints")
+            if misaligned and is_lowered(self._function):
+                raise ValueError(f"kernel '{name}' is already lowered, for tensors that are aligned to 16 bytes")
+            return Variant(misaligned=tuple(sorted(misaligned)))
+        situation = Situation(self._module.target, constraints, sizes, is_narrow(kernel, sizes))
+        launches = stages(kernel.nest, situation)
+        plans = tuple(tuple(map(_signature, launch)) for launch in launches)
+        multiples = tuple(sorted(situation.multiples.items(), key=str))
+        return Variant(plans, multiples, self._coarse(misaligned), situation.narrow, launches)
+
+    def _coarse(self, misaligned: frozenset[int]) -> tuple[int, ...]:
+        """One misaligned tensor has a variant of its own. Any more share the one that trusts no pointer."""
+        values = [*self._function.args, *self._function.returned]
+        every = tuple(at for at, value in enumerate(values) if isinstance(value.type, TensorType))
+        return every if len(misaligned) > 1 else tuple(misaligned)
+
+    def candidates(self, sizes: Mapping[str, int], misaligned: frozenset[int]) -> list[Variant]:
+        """The default first."""
+        options = [Constraints(), *(ALTERNATIVES if self._kernel else ())]
+        return list(dict.fromkeys(self.choose(sizes, misaligned, constraints) for constraints in options))
+
+    def lower(self, variant: Variant) -> Lowered:
+        function = self._function
+        if self._kernel is not None:
+            function = scheduled(function, self._kernel, variant.launches, variant.narrow)
+        if not is_lowered(function):
+            function = lowered(function, self._module.symbols, dict(variant.multiples), variant.misaligned)
+        return describe(function)
