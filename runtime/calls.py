@@ -13,6 +13,7 @@ import torch
 
 from braze.dialects.expr import Expr
 from braze.dialects.types import DType
+from braze.runtime.torch_adapter import is_op, plain_returns
 
 TORCH_DTYPES = {
     DType.BOOL: torch.bool,
@@ -54,7 +55,7 @@ _FUNCTION_NAMES = {function: name for name, function in _FUNCTIONS.items()}
 
 def target_name(target: Any) -> str | None:
     """The name that `resolve` knows the target by, or `None` if it must be supplied as an object."""
-    if isinstance(target, torch._ops.OpOverload):
+    if is_op(target):
         return str(target)
     return _FUNCTION_NAMES.get(target)
 
@@ -68,9 +69,16 @@ def resolve(name: str, objects: Mapping[str, Any]) -> Callable[..., Any]:
         return supplied
     packet, _, overload = rest.partition(".")
     found = getattr(getattr(getattr(torch.ops, namespace, None), packet, None), overload or "default", None)
-    if not isinstance(found, torch._ops.OpOverload):
+    if found is None or not is_op(found):
         raise ValueError(f"the program calls '{name}', which is not a registered op")
     return found
+
+
+def returns_leaves(name: str, count: int) -> bool:
+    """Whether the target is sure to return its `count` results as they are: one alone, or more in a flat sequence."""
+    if name in _FUNCTIONS or name.startswith("object."):
+        return False
+    return name == PHILOX_STATE or plain_returns(resolve(name, {})) == count
 
 
 def _supplied(name: str, objects: Mapping[str, Any]) -> Any:
@@ -121,8 +129,14 @@ def encode_kwargs(kwargs: Mapping[str, Any], operand_of: Callable[[Any], int | d
     return tuple((name, encode(value, operand_of)) for name, value in kwargs.items())
 
 
-def decode(attribute: Any, operand: Callable[[int], Any], size: Callable[[Any], Any], objects: Mapping[str, Any]) -> Any:
-    """The inverse of `encode`. `operand` and `size` give what stands for an operand and for an integer expression."""
+def decode(
+    attribute: Any,
+    operand: Callable[[int], Any],
+    size: Callable[[Any], Any],
+    objects: Mapping[str, Any],
+    devices: Mapping[str, torch.device],
+) -> Any:
+    """The inverse of `encode`. The other arguments give what stands for an operand, an expression and a name."""
 
     def read(item: Any) -> Any:
         if isinstance(item, tuple):
@@ -147,7 +161,7 @@ def decode(attribute: Any, operand: Callable[[int], Any], size: Callable[[Any], 
             case {"slice": tuple(parts)}:
                 return slice(*map(read, parts))
             case {"device": str(name)}:
-                return torch.device(name)
+                return devices.get(name) or torch.device(name)
             case {"ellipsis": None}:
                 return Ellipsis
             case dict():

@@ -1,0 +1,97 @@
+"""How many bytes tensors take, and how many a host program holds at once."""
+
+from dataclasses import dataclass
+
+from braze.dialects import expr
+from braze.dialects.expr import Size
+from braze.dialects.facts import Facts, Symbol
+from braze.dialects.graph import Module, Value
+from braze.dialects.host_ops import type_of
+from braze.dialects.types import TensorType, Type
+from braze.passes.host.aliasing import Aliasing
+
+# What a data-dependent size is taken to be. It steers choices and proves nothing.
+UNKNOWN_SIZE = 1024
+
+
+def typical_sizes(module: Module) -> dict[str, int]:
+    """A value for each symbol that meets all that is known of it."""
+    return {name: _typical(known) for name, known in module.symbols.items()}
+
+
+def _typical(known: Symbol) -> int:
+    if known.hint is not None:
+        return known.hint
+    size = min(UNKNOWN_SIZE, known.max) if isinstance(known.max, int) else UNKNOWN_SIZE
+    size -= size % known.divisor
+    return max(size, known.min + -known.min % known.divisor) if isinstance(known.min, int) else size
+
+
+class Sizes:
+    def __init__(self, module: Module) -> None:
+        self._facts = Facts(module.symbols)
+        self._typical = typical_sizes(module)
+        self._dense: dict[TensorType, Size | None] = {}
+        self._estimates: dict[TensorType, int] = {}
+
+    def estimate(self, type: Type) -> int:
+        """Bytes, at the symbols' typical values."""
+        if not isinstance(type, TensorType):
+            return 0
+        if type not in self._estimates:
+            span = expr.evaluate(type.numel, self._typical) and expr.evaluate(type.span, self._typical)
+            self._estimates[type] = span * type.dtype.itemsize
+        return self._estimates[type]
+
+    def dense_bytes(self, type: TensorType) -> Size | None:
+        """The exact bytes of a tensor whose elements fill its memory, each at an address of its own."""
+        if type not in self._dense:
+            self._dense[type] = type.numel * type.dtype.itemsize if self._is_dense(type) else None
+        return self._dense[type]
+
+    def _is_dense(self, type: TensorType) -> bool:
+        left = [(self._facts.simplify(stride), size) for size, stride in zip(type.shape, type.strides, strict=True)]
+        left = [dim for dim in left if dim[1] != 1]
+        # Eager's strides count a size of 0 as 1. The tensor is then empty, so either form serves.
+        plain: Size = 1
+        clamped: Size = 1
+        while dim := next((dim for dim in left if dim[0] in (plain, clamped)), None):
+            left.remove(dim)
+            plain, clamped = plain * dim[1], self._facts.simplify(clamped * expr.maximum(dim[1], 1))
+        return not left
+
+    def holds(self, block: TensorType, tenant: TensorType, exactly: bool) -> bool:
+        """Whether the block has room for the tenant, at every value of the symbols."""
+        room, need = self.dense_bytes(block), self.dense_bytes(tenant)
+        if room is None or need is None or block.device != tenant.device:
+            return False
+        return room == need or (not exactly and self._facts.nonnegative(room - need))
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Of the memory that a host program allocates: outputs count, and inputs and kernels' scratch do not."""
+
+    buffers: int
+    peak_bytes: int
+    # What the same steps take if every buffer is new and none is released.
+    bytes_without_reuse: int
+
+
+def footprint(module: Module) -> Footprint:
+    aliasing, sizes = Aliasing(module.main), Sizes(module)
+    blocks: dict[Value, int] = {}
+    buffers = held = peak = total = 0
+    for op in module.main.ops:
+        if op.name == "host.release":
+            held -= blocks.pop(op.operands[0], 0)
+        elif op.name == "host.reuse":
+            blocks[op.result] = blocks.pop(op.operands[0], 0)
+            total += sizes.estimate(op.attrs["layout"])
+        elif op.name in ("host.alloc", "host.call"):
+            for value in op.results:
+                if aliasing.is_fresh(value) and isinstance(type := type_of(value), TensorType):
+                    blocks[value] = size = sizes.estimate(type)
+                    buffers, held, total = buffers + 1, held + size, total + size
+            peak = max(peak, held)
+    return Footprint(buffers, peak, total)

@@ -1,0 +1,47 @@
+"""Compiles TTIR on a pool of threads, through the disk cache."""
+
+import functools
+import json
+import os
+import threading
+import weakref
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from braze.runtime import triton_adapter
+from braze.runtime.cache import Cache, digest
+from braze.runtime.triton_adapter import Binary
+
+MAX_THREADS = 16
+
+# Graphs that are alive at once share their equal kernels.
+_started: weakref.WeakValueDictionary[str, Future[Binary]] = weakref.WeakValueDictionary()
+_lock = threading.Lock()
+
+
+@functools.cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """One for each process: a forked child has none of its parent's threads."""
+    return ThreadPoolExecutor(min(MAX_THREADS, len(os.sched_getaffinity(process))), "braze-compile")
+
+
+def start(ttir: str, warps: int, capability: int, cache: Cache) -> Future[Binary]:
+    key = digest("binary", ttir, warps, capability, triton_adapter.fingerprint())
+    with _lock:
+        future = _started.get(f"{cache.folder}/{key}")
+        if future is None or (future.done() and future.exception()):
+            if (stored := cache.get(key)) is None:
+                future = _pool(os.getpid()).submit(_compile, ttir, warps, capability, cache, key)
+            else:
+                future = Future()
+                head, _, image = stored.partition(b"\n")
+                future.set_result(Binary(image=image, **json.loads(head)))
+            _started[f"{cache.folder}/{key}"] = future
+    return future
+
+
+def _compile(ttir: str, warps: int, capability: int, cache: Cache, key: str) -> Binary:
+    binary = triton_adapter.compile_ttir(ttir, warps, capability)
+    facts = binary._asdict()
+    del facts["image"]
+    cache.put(key, json.dumps(facts).encode() + b"\n" + binary.image)
+    return binary

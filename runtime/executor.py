@@ -1,0 +1,229 @@
+"""The executor: compiles a program from any stage, and runs it."""
+
+import itertools
+import os
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from braze.dialects import text
+from braze.dialects.graph import Module
+from braze.dialects.host_ops import is_bufferized
+from braze.dialects.lowered import is_scheduled
+from braze.dialects.types import TensorType
+from braze.passes import pipeline
+from braze.passes.host.aliasing import written_inputs
+from braze.passes.host.checker import Meaning
+from braze.passes.host.footprint import footprint, typical_sizes
+from braze.passes.variants import Constraints
+from braze.runtime.admission import check_apart, check_kinds
+from braze.runtime.cache import Cache, default_folder
+from braze.runtime.device import Kernel
+from braze.runtime.kernels import KernelBank, Wishes
+from braze.runtime.machine import Machine
+from braze.runtime.options import Options
+from braze.runtime.program import Entry, Program
+from braze.runtime.symbols import solve
+
+_dumps = itertools.count()
+
+
+class Executor:
+    """A program, as MLIR text or as a module that it takes over. It is safe from several threads and streams.
+
+    Passes run here. Kernels compile when first needed, or at `compile()`. `objects` supplies what the text only names.
+    """
+
+    # The backend's way in: takes the inputs as a list, and empties it so that they can be freed early.
+    run_boxed: Callable[[list[Any]], list[Any]]
+
+    def __init__(
+        self,
+        program: str | Module,
+        device: torch.device | str | int | None = None,
+        options: Options | Mapping[str, Any] | None = None,
+        objects: Mapping[str, Any] | None = None,
+        keep_stages: bool = False,
+    ) -> None:
+        self.options = options if isinstance(options, Options) else Options.resolve(options)
+        self.module = module = text.parse(program) if isinstance(program, str) else program
+        self.stages: dict[str, str] = {}
+        self._objects = objects or {}
+        self._machine = Machine(module, device, self.options.simulate)
+        self.device = self._machine.device
+        self._dump = (
+            None if self.options.dump is None else Path(self.options.dump) / f"graph-{os.getpid()}-{next(_dumps)}"
+        )
+        try:
+            self._run_passes(keep_stages or self._dump is not None)
+        finally:
+            self._write({f"{at:02}-{name}.mlir": stage for at, (name, stage) in enumerate(self.stages.items())})
+        for kernel in module.kernels.values():
+            self._machine.runner(kernel.attrs.get("loop.device"))
+        cache = Cache(default_folder())
+        self._bank = KernelBank(module, self._machine.runner, cache, self.options.autotune, self._dump_kernel)
+        self._programs: dict[Entry, Program] = {}
+        self._lock = threading.Lock()
+        self._written = written_inputs(module)
+        self._boxed = self._program(Entry())
+        self.run_boxed = self._boxed.run
+        self._write({"host.py": self._boxed.text})
+
+    def _run_passes(self, keep_stages: bool) -> None:
+        module, stages = self.module, self.stages if keep_stages else None
+        target = self._machine.target()
+        if target is not None and not any(map(is_scheduled, module.kernels.values())):
+            module.target = target
+        if keep_stages:
+            self.stages["import"] = text.format(module)
+        pipeline.run_levels(module, [pipeline.FUSION], stages=stages)
+        checked = self.options.simulate is not None or self.options.verify
+        meaning = Meaning(module) if checked and not is_bufferized(module.main) else None
+        pipeline.run_levels(module, [pipeline.HOST], stages=stages)
+        if meaning:
+            meaning.check(module)
+        if keep_stages:
+            # On a copy: the kernels that run are specialised for each signature.
+            pipeline.run_levels(text.parse(self.stages[pipeline.HOST[-1].name]), [pipeline.KERNELS], stages=stages)
+
+    def _write(self, files: Mapping[str, str]) -> None:
+        if self._dump is not None:
+            self._dump.mkdir(parents=True, exist_ok=True)
+            for name, content in files.items():
+                (self._dump / name).write_text(content, encoding="utf-8")
+
+    def _dump_kernel(self, kernel: Kernel, number: int) -> None:
+        if self._dump is not None:
+            forms = {"ttir": kernel.ttir, "ptx": kernel.ptx}
+            name = "".join(letter for letter in kernel.name[:100] if letter.isalnum() or letter == "_")
+            self._write({f"kernel-{number}-{name}.{suffix}": code for suffix, code in forms.items() if code})
+
+    def _program(self, entry: Entry) -> Program:
+        with self._lock:
+            if entry not in self._programs:
+                self._programs[entry] = Program(self.module, self._machine, self._bank, self._objects, entry)
+            return self._programs[entry]
+
+    def __call__(
+        self,
+        *inputs: Any,
+        outputs: Sequence[torch.Tensor | None] | None = None,
+        constraints: Constraints | Mapping[str, Constraints] | None = None,
+    ) -> list[Any]:
+        """Check the inputs and run. `outputs` has a tensor to write into, or `None`, for each output.
+
+        `constraints` binds the schedules of all kernels, or of some by their names in the IR.
+        """
+        main = self.module.main
+        check_kinds("input", [value.type for value in main.args], inputs)
+        given = self._given(outputs)
+        check_apart(inputs, self._written, outputs or ())
+        run = self._program(Entry(strict=True, given=tuple(given))).run
+        with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+            return run([*inputs, *given.values()], self._wishes(constraints))
+
+    def _given(self, outputs: Sequence[torch.Tensor | None] | None) -> dict[int, torch.Tensor]:
+        if outputs is None:
+            return {}
+        types = [value.type for value in self.module.main.returned]
+        if len(outputs) != len(types):
+            raise TypeError(f"the program has {len(types)} outputs, and was given {len(outputs)}")
+        given = {at: output for at, output in enumerate(outputs) if output is not None}
+        for at in given:
+            if not isinstance(types[at], TensorType):
+                raise TypeError(f"output {at} is not a tensor, so it cannot be written into")
+        check_kinds("output", [type if at in given else "" for at, type in enumerate(types)], outputs)
+        return given
+
+    def _wishes(self, constraints: Constraints | Mapping[str, Constraints] | None) -> Wishes:
+        if constraints is None or isinstance(constraints, Constraints):
+            return constraints
+        for name in constraints.keys() - self.module.kernels.keys():
+            raise ValueError(f"there is no kernel '{name}': the kernels are {', '.join(self.module.kernels)}")
+        return tuple(sorted(constraints.items()))
+
+    def compile(self) -> "Executor":
+        """Compile every kernel now, for aligned inputs of the sizes that the program hints at."""
+        self._compile(pending_only=False)
+        return self
+
+    def _compile(self, pending_only: bool) -> None:
+        requests = [request for segment in self._boxed.segments for request in segment.launches.values()]
+        requests = [request for request in requests if not (pending_only and request.op in self._bank.launches)]
+        self._bank.prepare(requests, typical_sizes(self.module))
+
+    @property
+    def is_compiled(self) -> bool:
+        return all(op in self._bank.launches for op in self.module.main.ops if op.name == "host.launch")
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        """The distinct kernels that have been needed, variants included."""
+        self._compile(pending_only=True)
+        return list(self._bank.used)
+
+    @property
+    def launches(self) -> int:
+        """Of generated kernels, in a call with the signature that was planned last."""
+        self._compile(pending_only=True)
+        return sum(self._bank.launches.values())
+
+    def _calls(self, kind: str) -> list[str]:
+        calls = (op.attrs for op in self.module.main.ops if op.name == "host.call" and op.attrs["kind"] == kind)
+        return [call["target"].removeprefix("object.") for call in calls]
+
+    @property
+    def library_calls(self) -> list[str]:
+        return self._calls("library")
+
+    @property
+    def fallbacks(self) -> list[str]:
+        return self._calls("fallback")
+
+    @property
+    def refused(self) -> list[str]:
+        return list(self.module.attrs.get("braze.refused", ()))
+
+    @property
+    def streams(self) -> int:
+        return 1
+
+    @property
+    def buffers(self) -> int:
+        return footprint(self.module).buffers
+
+    @property
+    def peak_bytes(self) -> int:
+        return footprint(self.module).peak_bytes
+
+    @property
+    def peak_bytes_without_reuse(self) -> int:
+        return footprint(self.module).bytes_without_reuse
+
+    @property
+    def plans(self) -> int:
+        """How many signatures have a cached plan. Each thread and stream has its own."""
+        return sum(len(program.segments[0].plans) for program in list(self._programs.values()))
+
+    def evict(self, *inputs: Any) -> None:
+        """Drop the plans for inputs of these sizes and strides, or all plans if none are given."""
+        sizes: dict[str, int] | None = None
+        if inputs:
+            check_kinds("input", [value.type for value in self.module.main.args], inputs)
+            sources, sizes = self._boxed.segments[0].sources, {}
+            solve(sources, [source.read(inputs[source.position]) for source in sources], sizes, self.module.symbols)
+        for program in list(self._programs.values()):
+            for segment in program.segments[: 1 if inputs else None]:
+                segment.evict(sizes)
+
+    def replace_kernel(self, kernel: Kernel | str, code: str) -> None:
+        """Run edited TTIR or PTX in the place of one of `kernels`, with the same parameters and grid."""
+        found = [known for known in self.kernels if known is kernel or known.name == kernel]
+        if len(found) != 1:
+            names = ", ".join(known.name for known in self.kernels)
+            raise ValueError(f"{len(found)} kernels match {kernel!r}: pass one of `kernels`, which are {names}")
+        self._bank.replace(found[0], code)
+        self.evict()

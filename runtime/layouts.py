@@ -1,0 +1,93 @@
+"""Tensor types with their sizes worked out, and the checks of real tensors against them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from braze.dialects import expr
+from braze.dialects.types import TensorType
+from braze.runtime.calls import TORCH_DTYPES
+
+ALIGNMENT = 16
+
+
+class Layout(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+    @staticmethod
+    def of(type: TensorType, device: torch.device, sizes: Mapping[str, int]) -> Layout:
+        shape, strides = (tuple(expr.evaluate(e, sizes) for e in part) for part in (type.shape, type.strides))
+        return Layout(shape, strides, TORCH_DTYPES[type.dtype], device)
+
+    def difference(self, value: Any) -> str | None:
+        """How the value differs, in anything but its strides."""
+        if not isinstance(value, torch.Tensor):
+            return f"is {type(value).__name__}, not a tensor"
+        if value.layout != torch.strided:
+            return f"has the layout {value.layout}, not {torch.strided}"
+        if value.dtype != self.dtype:
+            return f"has the dtype {value.dtype}, not {self.dtype}"
+        if value.device != self.device:
+            return f"is on {value.device}, not {self.device}"
+        if value.shape != self.shape:
+            return f"has the shape {list(value.shape)}, not {list(self.shape)}"
+        return None
+
+    def addresses_like(self, tensor: torch.Tensor) -> bool:
+        """Whether a tensor of this shape has the strides that matter, and holds its values as they are."""
+        dims = zip(self.shape, self.strides, tensor.stride(), strict=True)
+        return (0 in self.shape or all(size == 1 or a == b for size, a, b in dims)) and not tensor.is_neg()
+
+    def empty(self) -> torch.Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+
+    def copy_of(self, tensor: torch.Tensor) -> torch.Tensor:
+        copy = self.empty()
+        # A dimension with no stride holds one value.
+        once = tuple(slice(None if stride else 1) for stride in self.strides)
+        copy[once].copy_(tensor[once])
+        return copy
+
+    def over(self, tensor: torch.Tensor, offset: int) -> torch.Tensor:
+        """This layout on the memory of a tensor of another dtype, from `offset` elements of its own."""
+        start = tensor.storage_offset() * tensor.element_size() // self.dtype.itemsize + offset
+        empty = torch.empty(0, dtype=self.dtype, device=self.device)
+        return empty.set_(tensor.untyped_storage(), start, self.shape, self.strides)
+
+
+def extent_bytes(type: TensorType, sizes: Mapping[str, int]) -> int:
+    """From the first element to past the last."""
+    shape = [expr.evaluate(size, sizes) for size in type.shape]
+    if 0 in shape:
+        return 0
+    last = sum((size - 1) * expr.evaluate(stride, sizes) for size, stride in zip(shape, type.strides, strict=True))
+    return (last + 1) * type.dtype.itemsize
+
+
+def conform(value: Any, layout: Layout, what: str, addressed: bool, fresh: bool) -> Any:
+    """A call's result, with the strides that its type promises.
+
+    ATen's meta functions misdescribe some results that only other calls read. Those pass as they are.
+    """
+    if difference := layout.difference(value):
+        if addressed:
+            raise RuntimeError(f"{what} {difference}, against what its meta function says")
+        return value
+    aligned = not (fresh and addressed and value.data_ptr() % ALIGNMENT)
+    return value if aligned and layout.addresses_like(value) else layout.copy_of(value)
+
+
+def may_overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    def end(tensor: torch.Tensor) -> int:
+        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        return tensor.data_ptr() + (last + 1) * tensor.element_size()
+
+    if a.device != b.device or not (a.numel() and b.numel()):
+        return False
+    return a.data_ptr() < end(b) and b.data_ptr() < end(a)

@@ -1,0 +1,97 @@
+"""The devices that one program runs on."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from braze.dialects.graph import Module
+from braze.dialects.target import Target
+from braze.dialects.types import TensorType
+from braze.runtime import torch_adapter
+from braze.runtime.device import Device
+from braze.runtime.simulator import Shadow, Simulator
+
+if TYPE_CHECKING:
+    from braze.runtime.gpu import Gpu
+
+
+def _indexed(device: torch.device | str | int) -> torch.device:
+    device = torch.device(device)
+    if device.type != "cuda":
+        return torch.device(device.type)
+    if not torch.cuda.is_available():
+        raise ValueError(f"there is no GPU to run on {device}: choose the device 'cpu', which simulates one")
+    torch.cuda.init()
+    return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
+
+
+class Machine:
+    """`device` is the program's own: that of every tensor whose type names none."""
+
+    def __init__(self, module: Module, device: torch.device | str | int | None, simulate: str | None) -> None:
+        named = module.attrs.get("braze.device")
+        usual = "cuda" if simulate is None and torch.cuda.is_available() else "cpu"
+        self.device = _indexed(device if device is not None else named or usual)
+        # Calls' arguments name the device that the program was traced on.
+        self.moved = {named: self.device} if named else {}
+        self._simulate = None if simulate is None else Target.named(simulate)
+        self._gpus: dict[int, Gpu] = {}
+        self.simulator: Simulator | None = None
+
+    def target(self) -> Target | None:
+        if self.device.type != "cuda":
+            return self._simulate
+        properties = torch.cuda.get_device_properties(self.device)
+        return Target(f"sm_{properties.major}{properties.minor}", properties.multi_processor_count)
+
+    def place(self, type: TensorType) -> torch.device:
+        return self._named(type.device)
+
+    def _named(self, name: str | None) -> torch.device:
+        return self.device if name is None else _indexed(name)
+
+    def runner(self, name: str | None) -> Device:
+        """What runs the kernels that name this device."""
+        device = self._named(name)
+        if device.type == "cuda":
+            if device.index not in self._gpus:
+                # The CUDA bindings are not installed everywhere.
+                from braze.runtime.gpu import Gpu
+
+                self._gpus[device.index] = Gpu(device)
+            return self._gpus[device.index]
+        if device.type != "cpu":
+            raise ValueError(f"Braze runs kernels on the CPU and on CUDA GPUs, not on {device}")
+        if self.simulator is None:
+            self.simulator = Simulator(self._simulate.capability if self._simulate else None)
+        return self.simulator
+
+    def shadow(self, type: TensorType) -> Shadow | None:
+        return self.simulator.shadow if self.simulator and self.place(type).type == "cpu" else None
+
+    def allocator(self, type: TensorType) -> Callable[..., torch.Tensor] | None:
+        """The quick way to allocate, where there is one."""
+        device = self.place(type)
+        if device.type == "cpu":
+            return torch_adapter.empty_cpu
+        return torch_adapter.empty_cuda if device.type == "cuda" and device == self.device else None
+
+    def other_gpu(self, name: str | None) -> int | None:
+        """The GPU to switch to, for a kernel that names this device."""
+        device = self._named(name)
+        return device.index if device.type == "cuda" and device != self.device else None
+
+    def device_guard(self, constant: Callable[[Any], str]) -> list[str]:
+        """The first lines of a program, which make its GPU the current one."""
+        if self.device.type != "cuda":
+            return []
+        return [
+            f"if {constant(torch_adapter.cuda_queries()[0])}() != {self.device.index}:",
+            f"    with {constant(torch.cuda.device)}({self.device.index}):",
+            "        return run(arguments, constraints)",
+        ]
+
+    def streams(self, constant: Callable[[Any], str]) -> list[str]:
+        """Code for the current stream of each GPU that runs kernels."""
+        return [f"{constant(gpu.current_stream)}({index})" for index, gpu in self._gpus.items()]

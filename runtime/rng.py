@@ -1,0 +1,22 @@
+"""Where random kernels get their seed and offset: from torch's generators, which they advance."""
+
+import threading
+
+import torch
+
+# One call of Philox, for each thread of cuRAND's layout.
+OFFSET_PER_DRAW = 4
+
+_lock = threading.Lock()
+
+
+def philox_state(device: torch.device, draws: int) -> tuple[int, int]:
+    """A seed and an offset, as signed 64-bit numbers, for this many draws."""
+    if device.type != "cuda":
+        # The CPU's generator is not Philox, and has no offset. So it draws a seed.
+        return int(torch.empty((), dtype=torch.int64, device="cpu").random_()), 0
+    generator = torch.cuda.default_generators[device.index]
+    with _lock:
+        seed, offset = generator.initial_seed(), generator.get_offset()
+        generator.set_offset(offset + OFFSET_PER_DRAW * draws)
+    return seed - (seed >> 63 << 64), offset - (offset >> 63 << 64)

@@ -1,0 +1,71 @@
+"""From TTIR to a cubin: the one module that knows Triton's interface. Triton is imported only to compile."""
+
+import functools
+import importlib.util
+import os
+import re
+import tempfile
+import threading
+from pathlib import Path
+from typing import Any, NamedTuple
+
+# With FP fusion a multiply, a rounding and an add become one FMA, and with FTZ libdevice flushes denormals. Our loops
+# have no matrix product to pipeline.
+OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False, "num_stages": 1}
+
+_starting = threading.Lock()
+
+
+class Binary(NamedTuple):
+    entry: str
+    warps: int
+    shared_bytes: int
+    ptx: str
+    image: bytes
+
+
+class TritonError(RuntimeError):
+    """Triton refused a kernel."""
+
+
+@functools.cache
+def fingerprint() -> tuple[object, ...]:
+    """What a cubin depends on, beside its TTIR, its warps and its target."""
+    spec = importlib.util.find_spec("triton")
+    if spec is None or spec.origin is None:
+        raise TritonError("compiling for a GPU needs Triton 3.6 or later, which is not installed")
+    root = Path(spec.origin)
+    version = re.findall(r"__version__ = (\S+)", root.read_text())
+    # Builds from source share a version.
+    builds = sorted((path.name, path.stat().st_size) for path in (root.parent / "_C").glob("libtriton.*"))
+    settings = sorted(item for item in os.environ.items() if re.fullmatch(r"TRITON_\w+(?<!_DIR)(?<!_HOME)", item[0]))
+    return version, builds, settings, OPTIONS
+
+
+@functools.cache
+def _triton() -> Any:
+    import triton
+    import triton.backends.compiler
+    import triton.runtime.cache
+
+    # This hashes all of Triton, once. Threads that started together would each do it.
+    triton.runtime.cache.triton_key()
+    return triton
+
+
+def compile_ttir(ttir: str, warps: int, capability: int) -> Binary:
+    with _starting:
+        triton = _triton()
+    target = triton.backends.compiler.GPUTarget("cuda", capability, 32)
+    with tempfile.TemporaryDirectory(prefix="braze-") as folder:
+        path = Path(folder) / "kernel.ttir"
+        path.write_text(ttir, encoding="utf-8")
+        try:
+            compiled = triton.compile(str(path), target=target, options={"num_warps": warps, **OPTIONS})
+        except (RuntimeError, triton.TritonError) as error:
+            name = "".join(re.findall(r'(?:tt\.func \w* ?@|sym_name = ")(\w+)', ttir)[:1])
+            raise TritonError(f"Triton cannot compile the kernel {name} (see its output above): {error}") from error
+    facts = compiled.metadata
+    if facts.global_scratch_size or facts.profile_scratch_size:
+        raise TritonError(f"the kernel {facts.name} needs Triton's own scratch memory, which Braze does not provide")
+    return Binary(facts.name, facts.num_warps, facts.shared, compiled.asm["ptx"], compiled.asm["cubin"])
