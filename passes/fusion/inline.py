@@ -106,7 +106,7 @@ class Inliner:
             return self.nest.node("number", value.dtype, buffer=value)
         base, offset = value, expr.dot(index, value.type.strides)
         while base.op is not None and is_alias(base.op):
-            base, offset = base.op.operands[0], offset + base.op.attrs["offset"]
+            offset, base = offset + base.op.attrs["offset"], base.op.operands[0]
         if _is_empty(base) or 0 in base.tensor.shape:
             return self.nest.constant(0, value.dtype)
         if base in self._storage.stored or not is_computed(base):

@@ -149,9 +149,8 @@ class Storage:
             )
             inside_chain = op.name == "braze.insert" and not self._ends_chain(op)
             doubtful = (value in shared or op.name == "braze.reduce") and not inside_chain
-            if len(recipe.ops) > MOST_OPS and not is_alias(op):
-                self.stored.add(value)
-            elif doubtful and self._worth_storing(op, recipe, shared.get(value, False)):
+            long = len(recipe.ops) > MOST_OPS and not is_alias(op)
+            if long or (doubtful and self._worth_storing(op, recipe, shared.get(value, False))):
                 self.stored.add(value)
             if value not in self.stored:
                 recipes[value] = recipe

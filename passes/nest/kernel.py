@@ -101,7 +101,7 @@ class Kernel:
         # By length first, so that i10 keeps its name although MLIR sorts it before i2.
         names = {name: nest.axis(axes[name]) for name in sorted(axes, key=lambda name: (len(name), name))}
         nodes: dict[Value, Node] = {}
-        initial = {}
+        initial: dict[Value, Value] = {}
         for op in function.ops[:-1]:
             if op.name == "loop.output":
                 initial.update(zip(op.results, op.operands, strict=False))

@@ -214,7 +214,7 @@ def hint(size: Size, symbols: Mapping[str, Symbol]) -> int:
 
 def expressions(nodes: Iterable[Node]) -> Iterator[Size]:
     """Each index and mask of the nodes, and each operand of a division or the like inside them."""
-    pending = list({e: None for node in nodes for e in (node.index, *node.mask) if not isinstance(e, int)})
+    pending: list[Size] = list({e: None for node in nodes for e in (node.index, *node.mask) if not isinstance(e, int)})
     while pending:
         e = pending.pop()
         yield e

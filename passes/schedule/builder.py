@@ -1,6 +1,8 @@
 """Builds the ops of one `loop.part`, and orders each loop body for the memory system."""
 
 import contextlib
+import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -79,28 +81,47 @@ class Builder:
         return without_dead(self._ordered(self.scopes.open[0].ops))
 
     def _ordered(self, ops: list[Op]) -> list[Op]:
-        """Between one loop or condition and the next: the streaming loads first, and the stores last.
-
-        A reduction across lanes holds a barrier, which no load may cross. Loads that come first are all in flight at
-        once.
-        """
+        """Reorder each run of ops between one loop, condition or arrival and the next."""
         ordered: list[Op] = []
-        run: list[Op] = []
-        for op in [*ops, None]:
-            if op is not None and not op.regions and op.name not in ("loop.barrier", "loop.arrive"):
-                run.append(op)
-                continue
-            defined = {result for step in run for result in step.results}
-            early = [step for step in run if self._streams(step) and defined.isdisjoint(step.operands)]
-            early = early if any(step.name in ("loop.reduce", "loop.scan") for step in run) else []
-            stores = [step for step in run if step.name == "loop.store"]
-            moved = {*early, *stores}
-            fence = [Op("loop.barrier", loc=stores[0].loc)] if stores and self._fenced else []
-            ordered += [*early, *(step for step in run if step not in moved), *fence, *stores, *filter(None, [op])]
-            run = []
+        for fixed, run in itertools.groupby(ops, key=lambda op: bool(op.regions) or op.name == "loop.arrive"):
+            ordered += run if fixed else self._in_rounds(list(run))
         return ordered
+
+    def _in_rounds(self, run: list[Op]) -> list[Op]:
+        """The streaming loads, then rounds of arithmetic and reductions, then the stores.
+
+        A reduction across lanes holds barriers, which no load may cross. Loads that come first are all in flight at
+        once, and reductions that stand together share their barriers.
+        """
+        reduces = any(op.name in ("loop.reduce", "loop.scan") for op in run)
+        rounds: dict[Op | None, float] = {}
+        for op in run:
+            # A reduction stands half a round after its operands, and its users half a round after it.
+            after = math.ceil(max((rounds.get(value.op, 0) for value in op.operands), default=0))
+            if op.name == "loop.store":
+                rounds[op] = math.inf
+            elif reduces and self._streams(op) and not any(value.op in rounds for value in op.operands):
+                rounds[op] = -0.5
+            else:
+                rounds[op] = after + 0.5 * (op.name == "loop.reduce")
+        _defer(run, rounds)
+        ordered = sorted(run, key=rounds.__getitem__)
+        stores = [op for op in ordered if op.name == "loop.store"]
+        fence = [Op("loop.barrier", loc=stores[0].loc)] if stores and self._fenced else []
+        return [*ordered[: len(ordered) - len(stores)], *fence, *stores]
 
     def _streams(self, op: Op) -> bool:
         """Whether it loads what other programs and trips do not, and so comes from memory rather than a cache."""
         names = expr.symbols(op.attrs["index"]) if op.name == "loop.load" else ()
         return any(name == PROGRAM or name in self.scopes.depths for name in names)
+
+
+def _defer(run: list[Op], rounds: dict[Op | None, float]) -> None:
+    """Move arithmetic and cached loads to the round of their first user, so that they hold no registers till then."""
+    last = math.ceil(max((at for at in rounds.values() if at < math.inf), default=0))
+    needed: dict[Op | None, float] = {}
+    for op in reversed(run):
+        if op in needed and rounds[op] % 1 == 0:
+            rounds[op] = max(rounds[op], needed[op])
+        for value in op.operands:
+            needed[value.op] = min(needed.get(value.op, last), math.floor(min(rounds[op], last)))

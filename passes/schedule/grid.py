@@ -13,7 +13,7 @@ from braze.passes.schedule.stages import Stage
 class Position(NamedTuple):
     """An index on an axis, which is inside the axis where the mask holds."""
 
-    index: Size
+    at: Size
     mask: tuple[Size, ...] = ()
     lane: str | None = None
 

@@ -78,7 +78,7 @@ class Linearizer:
             self._ops.scopes.add(op)
 
     def _op(self, node: Node, point: Point, inputs: list[Value]) -> Op:
-        names = {axis: point[axis].index for axis in node.free}
+        names = {axis: point[axis].at for axis in node.free}
         for check, value in zip(node.checks, inputs[len(node.args) :], strict=True):
             assert value.op is not None
             names[check.value] = expr.symbol(value.op.attrs["name"])
@@ -128,7 +128,7 @@ class Linearizer:
         def state(inner: Point) -> State[Value]:
             def start(reduction: Node) -> Value | None:
                 source = element(reduction)
-                return source and self._value(source, inner)
+                return None if source is None else self._value(source, inner)
 
             return State(start, self._ops.test(self._mask(node.axes, inner)), is_element=True)
 
@@ -145,7 +145,7 @@ class Linearizer:
         instances = [_at(node, at) for node in everything for at in self._points(node.free, {})]
         if all(instance in self._values for instance in instances if instance[0] in own):
             instances = []
-        variables = [name for axis in sweep.outer for name in expr.symbols(self._open[axis][0].index)]
+        variables = [name for axis in sweep.outer for name in expr.symbols(self._open[axis][0].at)]
         depth = scopes.depth(list(variables))
         stores = [store for store in self._stores if self._sweeps[store] == sweep]
         self._stores = [store for store in self._stores if store not in stores]
@@ -178,7 +178,7 @@ class Linearizer:
         """The part of this program's row that is whole vectors."""
         peel, part = self._stage.plan.peel, self._stage.part
         index = next(access.node.index for access in part.heavy if access.strides.get(axis) == 1)
-        row = expr.substitute(index, {name: at[0].index for name, at in self._open.items()} | {axis: 0})
+        row = expr.substitute(index, {name: tiles[0].at for name, tiles in self._open.items()} | {axis: 0})
         return expr.ceil_divide(row, peel) * peel - row, (row + self._grid.extents[axis]) // peel * peel - row
 
     def _loops(self, axes: Sequence[str], states: States, stores: list[Node], scans: list[Node]) -> States:

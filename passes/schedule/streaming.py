@@ -16,6 +16,8 @@ REDUCTION_TILE = 2048
 LEAST_TILE = 256
 # Tiles that a loop loads before it waits for any.
 LOOP_UNROLL = 4
+# The most copies of the code that holding an axis may take.
+MOST_COPIES = 16
 # The longest row to keep in registers: if it is read once, and by the number of long values that are kept.
 SINGLE_PASS_ROW = 8192
 RESIDENT_ROW = {1: 32768, 2: 16384, 3: 16384}
@@ -128,7 +130,7 @@ class Streaming:
         if axis in self.part.scanned or not self.part.is_static(axis):
             return Tiling(tile)
         lanes = self._beside(axis, lanes_only=True)
-        if axis not in self.part.leading and lanes >= POINTWISE_TILE and extent <= 16 and tile != extent:
+        if axis not in self.part.leading and lanes >= POINTWISE_TILE and extent <= MOST_COPIES and tile != extent:
             return Tiling(1, extent)
         snug = _snug(extent, tile, least=max(tile // 8, 64 if axis in self.part.leading else 1))
         return Tiling(snug, ceil_divide(extent, snug))
@@ -159,9 +161,16 @@ class Streaming:
         part, extent = self.part, self.part.extents[axis]
         forced = dict(self.constraints.tiles).get(axis)
         if axis in part.ordered:
-            return Tiling(1, extent) if part.is_static(axis) and 0 < extent <= 16 else Tiling(1, LOOP_UNROLL, loop=True)
-        if not self._is_outer(axis) and not forced and self._fits_whole(axis):
-            return self._whole(axis)
+            return (
+                Tiling(1, extent)
+                if part.is_static(axis) and 0 < extent <= MOST_COPIES
+                else Tiling(1, LOOP_UNROLL, loop=True)
+            )
+        if not self._is_outer(axis) and self._fits_whole(axis):
+            if not forced:
+                return self._whole(axis)
+            if extent <= MOST_COPIES * forced and axis not in part.scanned:
+                return Tiling(forced, ceil_divide(extent, forced))
         beside = self._beside(axis)
         room = max(self._least(axis), power_below(self.tile // beside))
         if axis in self.rows:
@@ -214,9 +223,11 @@ class Streaming:
 
     def _peel(self) -> int:
         part = self.part
-        if not part.order or part.aligned or part.scanned or part.situation.sizes is None:
+        if not part.order or part.aligned or part.scanned:
             return 0
         fastest = part.order[0]
+        if part.situation.sizes is None and not part.is_static(fastest):
+            return 0
         others = [tiling for axis, tiling in self.tilings.items() if axis != fastest]
         tiling = self.tilings[fastest]
         alone = tiling.loop and not tiling.on_grid and all(t.block == 1 and not t.loop for t in others)

@@ -50,7 +50,8 @@ class _Lowering:
         return [*tiles.scopes.open[0].ops, conditional(below, *branches)]
 
     def launch(self, grid: Op, name: str, misaligned: Collection[int]) -> Op:
-        parameters = {key: self._parameter(key) for key in (*self.values, *self.names)}
+        keys: list[Value | str] = [*self.values, *self.names]
+        parameters = {key: self._parameter(key) for key in keys}
         aligned = [isinstance(value.type, TensorType) and at not in misaligned for at, value in enumerate(self.values)]
         divisors = [ALIGNMENT if known else 1 for known in aligned]
         divisors += [alignment(self._facts().divisor(expr.symbol(symbol))) for symbol in self.names]

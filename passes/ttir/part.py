@@ -1,5 +1,6 @@
 """Lowers the ops of one `loop.part`, each by a small rule."""
 
+import itertools
 from collections.abc import Callable, Mapping
 
 from braze.dialects import expr
@@ -7,8 +8,8 @@ from braze.dialects.facts import Facts
 from braze.dialects.graph import Block, Op, Raw, Value
 from braze.dialects.loop_ops import PROGRAM
 from braze.dialects.types import DType
-from braze.passes.schedule.accumulators import combine
 from braze.passes.scopes import without_dead
+from braze.passes.ttir import across
 from braze.passes.ttir.arithmetic import Arithmetic
 from braze.passes.ttir.indices import Indices
 from braze.passes.ttir.tiles import Tile, Tiles, i32, spelled, stored
@@ -48,8 +49,7 @@ class PartLowering:
             "loop.store": self._store,
             "loop.check": self._check,
             "loop.philox": self._philox,
-            "loop.reduce": self._reduce,
-            "loop.scan": self._scan,
+            "loop.scan": lambda op: across.scan(tiles, op.attrs["kind"], self._exchanged(op), *op.attrs["axes"]),
             "loop.arrive": self._arrive,
             "scf.for": self._for,
             "scf.if": self._if,
@@ -60,10 +60,13 @@ class PartLowering:
         return without_dead(self._tiles.scopes.open[0].ops)
 
     def _block(self, ops: list[Op]) -> None:
-        for op in ops:
-            tile = self._rules.get(op.name, self._elementwise)(op)
-            if tile is not None:
-                self._values[op.result] = self._ops.convert(tile, op.result.dtype)
+        for reducing, run in itertools.groupby(ops, key=lambda op: op.name == "loop.reduce"):
+            if reducing:
+                self._reduce(list(run))
+                continue
+            for op in run:
+                if (tile := self._rules.get(op.name, self._elementwise)(op)) is not None:
+                    self._values[op.result] = self._ops.convert(tile, op.result.dtype)
 
     def _elementwise(self, op: Op) -> Tile:
         return self._ops.apply(op.name.removeprefix("braze."), *(self._values[value] for value in op.operands))
@@ -126,38 +129,19 @@ class PartLowering:
         at = position.op.attrs["value"]
         return self._ops.philox(self._values[seed], self._values[offset], *map(self._indices.value, (at // 4, at % 4)))
 
-    def _combiner(self, kind: str, dtype: DType, end: str) -> Block:
-        tiles = Tiles({}, [])
-        a, b = (Tile(Value(spelled(dtype)), frozenset(), spelled(dtype), dtype) for _ in range(2))
-        result = combine(Arithmetic(tiles), kind, a, b, dtype)
-        return Block([a.value, b.value], [*tiles.scopes.open[0].ops, Op(end, [result.value])])
+    def _reduce(self, ops: list[Op]) -> None:
+        """Neighbouring reductions go together where they can: on the same lanes, and with their operands at hand."""
+        while ops:
+            ready = {op: self._exchanged(op) for op in ops if op.operands[0] in self._values}
+            axes, shape = ops[0].attrs["axes"], ready[ops[0]].lanes
+            batch = [op for op, tile in ready.items() if (op.attrs["axes"], tile.lanes) == (axes, shape)]
+            results = across.reduce(self._tiles, [op.attrs["kind"] for op in batch], [ready[op] for op in batch], axes)
+            for op, tile in zip(batch, results, strict=True):
+                self._values[op.result] = self._ops.convert(tile, op.result.dtype)
+            ops = [op for op in ops if op not in batch]
 
-    def _across(self, op: Op) -> Tile:
-        """The operand, along the op's lanes too, in a type that threads can exchange."""
-        tile = self._values[op.operands[0]]
-        if not tile.dtype.is_float and tile.dtype.bits < 32:
-            tile = self._ops.convert(tile, DType.I32)
-        return self._tiles.spread(tile, tile.lanes.union(op.attrs["axes"]))
-
-    def _reduce(self, op: Op) -> Tile:
-        tiles, tile = self._tiles, self._across(op)
-        lanes = tile.lanes.difference(op.attrs["axes"])
-        value, present = tile.value, list(tiles.order)
-        # With no lanes left the result is a scalar, so the axes of size 1 go too.
-        for lane in [name for name in tiles.order if name in op.attrs["axes"] or not lanes]:
-            at = present.index(lane)
-            present.remove(lane)
-            body = self._combiner(op.attrs["kind"], tile.dtype, "tt.reduce.return")
-            value = tiles.pure(
-                "tt.reduce", [value], tiles.type(tile.lanes, tile.element, present), {"axis": i32(at)}, body
-            )
-        return tiles.restored(value, present, lanes, tile.dtype) if lanes else tile._replace(value=value, lanes=lanes)
-
-    def _scan(self, op: Op) -> Tile:
-        tile = self._across(op)
-        attrs = {"axis": i32(self._tiles.order.index(op.attrs["axes"][0])), "reverse": False}
-        body = self._combiner(op.attrs["kind"], tile.dtype, "tt.scan.return")
-        return tile._replace(value=self._tiles.pure("tt.scan", [tile.value], str(tile.value.type), attrs, body))
+    def _exchanged(self, op: Op) -> Tile:
+        return across.exchanged(self._tiles, self._values[op.operands[0]], op.attrs["axes"])
 
     def _arrive(self, op: Op) -> Tile:
         ops, address = self._ops, self._address(op)

@@ -5,7 +5,7 @@ import struct
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from braze.dialects.graph import UNKNOWN, Block, Op, Raw, Value
+from braze.dialects.graph import Op, Raw, Value
 from braze.dialects.types import DType
 from braze.passes.scopes import Scopes
 
@@ -52,7 +52,6 @@ class Tiles:
     def __init__(self, lanes: Mapping[str, int], order: Sequence[str]) -> None:
         self.sizes, self.order = lanes, list(order)
         self.scopes = Scopes()
-        self.loc = UNKNOWN
 
     def type(self, lanes: Iterable[str], element: str, order: Sequence[str] | None = None) -> str:
         order = self.order if order is None else order
@@ -60,19 +59,9 @@ class Tiles:
             return element
         return "tensor<" + "".join(f"{self.sizes[lane] if lane in lanes else 1}x" for lane in order) + element + ">"
 
-    def pure(
-        self,
-        name: str,
-        operands: Sequence[Value],
-        type: str,
-        attrs: dict[str, Any] | None = None,
-        body: Block | None = None,
-    ) -> Value:
-        key = name, tuple(operands), type, repr(attrs), body and tuple(op.name for op in body.ops)
-        op = self.scopes.find(key)
-        return (
-            op or self.scopes.hoist(key, Op(name, operands, [type], attrs, self.loc, [body] if body else []))
-        ).result
+    def pure(self, name: str, operands: Sequence[Value], type: str, attrs: dict[str, Any] | None = None) -> Value:
+        key = name, tuple(operands), type, repr(attrs)
+        return (self.scopes.find(key) or self.scopes.hoist(key, Op(name, operands, [type], attrs))).result
 
     def scalar(self, value: float, dtype: DType) -> Tile:
         """An integer, an f32 or an f64."""

@@ -1,0 +1,48 @@
+"""Reductions and scans across the lanes of a tile."""
+
+from collections.abc import Sequence
+
+from braze.dialects.graph import Block, Op, Value
+from braze.dialects.types import DType
+from braze.passes.schedule.accumulators import combine
+from braze.passes.ttir.arithmetic import Arithmetic
+from braze.passes.ttir.tiles import Tile, Tiles, i32
+
+
+def exchanged(tiles: Tiles, tile: Tile, axes: Sequence[str]) -> Tile:
+    """The tile along `axes` too, in a type that threads can exchange."""
+    if not tile.dtype.is_float and tile.dtype.bits < 32:
+        tile = Arithmetic(tiles).convert(tile, DType.I32)
+    return tiles.spread(tile, tile.lanes.union(axes))
+
+
+def _combiner(kinds: Sequence[str], operands: Sequence[Tile], end: str) -> Block:
+    tiles = Tiles({}, [])
+    left, right = ([tile._replace(value=Value(tile.element), lanes=frozenset()) for tile in operands] for _ in range(2))
+    ops = Arithmetic(tiles)
+    results = [combine(ops, kind, a, b, a.dtype).value for kind, a, b in zip(kinds, left, right, strict=True)]
+    return Block([tile.value for tile in (*left, *right)], [*tiles.scopes.open[0].ops, Op(end, results)])
+
+
+def reduce(tiles: Tiles, kinds: Sequence[str], operands: Sequence[Tile], axes: Sequence[str]) -> list[Tile]:
+    """Reduce several tiles of one shape at once, so that they share the barriers between warps."""
+    shape = operands[0].lanes
+    lanes = shape.difference(axes)
+    values, present = [tile.value for tile in operands], list(tiles.order)
+    # With no lanes left the results are scalars, so the axes of size 1 go too.
+    for lane in [name for name in tiles.order if name in axes] + [name for name in tiles.order if name not in shape]:
+        if lane in axes or not lanes:
+            attrs = {"axis": i32(present.index(lane))}
+            present.remove(lane)
+            types = [tiles.type(shape, tile.element, present) for tile in operands]
+            op = Op("tt.reduce", values, types, attrs, regions=[_combiner(kinds, operands, "tt.reduce.return")])
+            values = tiles.scopes.add(op, tiles.scopes.depth(list(values))).results
+    if not lanes:
+        return [tile._replace(value=value, lanes=lanes) for tile, value in zip(operands, values, strict=True)]
+    return [tiles.restored(value, present, lanes, tile.dtype) for tile, value in zip(operands, values, strict=True)]
+
+
+def scan(tiles: Tiles, kind: str, tile: Tile, lane: str) -> Tile:
+    attrs = {"axis": i32(tiles.order.index(lane)), "reverse": False}
+    op = Op("tt.scan", [tile.value], [tile.value.type], attrs, regions=[_combiner([kind], [tile], "tt.scan.return")])
+    return tile._replace(value=tiles.scopes.add(op).result)
