@@ -3,10 +3,11 @@
 import argparse
 from collections.abc import Sequence
 
+from braze.tools import cache, info, run
 from braze.tools.bench import command as bench
 from braze.tools.errors import exit_status
 
-COMMANDS = {"bench": bench}
+COMMANDS = {"run": run, "bench": bench, "info": info, "cache": cache}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
