@@ -83,8 +83,9 @@ class Builder:
     def _ordered(self, ops: list[Op]) -> list[Op]:
         """Reorder each run of ops between one loop, condition or arrival and the next."""
         ordered: list[Op] = []
-        for fixed, run in itertools.groupby(ops, key=lambda op: bool(op.regions) or op.name == "loop.arrive"):
-            ordered += run if fixed else self._in_rounds(list(run))
+        for fixed, group in itertools.groupby(ops, key=lambda op: bool(op.regions) or op.name == "loop.arrive"):
+            run = list(group)
+            ordered += run if fixed else self._in_rounds(run)
         return ordered
 
     def _in_rounds(self, run: list[Op]) -> list[Op]:
