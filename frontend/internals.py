@@ -1,0 +1,105 @@
+"""The private torch names that the frontend uses, in one place."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+import sympy
+import torch
+from torch._decomp import get_decompositions
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch import partitioners
+from torch._guards import TracingContext
+from torch._ops import HigherOrderOperator, OpOverload
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+__all__ = [
+    "HigherOrderOperator",
+    "OpOverload",
+    "aot_autograd",
+    "get_decompositions",
+    "tree_leaves",
+    "tree_map",
+    "tree_map_only",
+    "unset_fake_temporarily",
+]
+
+
+def packet(target: Any) -> Any:
+    """`aten.add` for `aten.add.Tensor`."""
+    return target._overloadpacket if isinstance(target, OpOverload) else target
+
+
+def mutates(target: Any) -> bool:
+    return isinstance(target, OpOverload) and target._schema.is_mutable
+
+
+def storage_of(tensor: torch.Tensor) -> int:
+    """Equal for tensors that share memory, fake ones too."""
+    return tensor.untyped_storage()._cdata
+
+
+def fills_storage(tensor: torch.Tensor) -> bool:
+    return statically_known_true(tensor.untyped_storage().nbytes() == tensor.numel() * tensor.element_size()) and all(
+        not statically_known_true(stride == 0) for stride in tensor.stride()
+    )
+
+
+def size_hint(size: int | torch.SymInt) -> int:
+    """The size that was traced, or 1 if it depends on data."""
+    return size if isinstance(size, int) else size.node.hint or 1
+
+
+def original_expression(size: torch.SymInt) -> sympy.Expr:
+    """The size as it was traced, before any equality learned later was put into it."""
+    return size.node._expr
+
+
+def symbol_hint(shape_env: Any, symbol: sympy.Symbol) -> int | None:
+    values = shape_env.backed_var_to_val if hasattr(shape_env, "backed_var_to_val") else shape_env.var_to_val
+    return int(values[symbol]) if symbol in values else None
+
+
+def known_conditions(shape_env: Any) -> list[sympy.Basic]:
+    """What the guards and the runtime assertions enforce."""
+    asserted = [check.expr for checks in shape_env.deferred_runtime_asserts.values() for check in checks]
+    return [*(guard.expr for guard in shape_env.guards), *asserted]
+
+
+def donated_positions() -> list[int]:
+    """The arguments of the backward graph being compiled that nothing else holds."""
+    context = TracingContext.try_get()
+    return list(context.fw_metadata.bw_donated_idxs or ()) if context and context.fw_metadata else []
+
+
+def boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+    """Tell AOTAutograd that `function` takes one list, which it may clear."""
+    vars(function)["_boxed_call"] = True
+    return function
+
+
+@contextlib.contextmanager
+def _partitioner_ops(fusible: Collection[Any], recomputable: Collection[Any]) -> Iterator[None]:
+    # The partitioner has no parameter for these lists. Dynamo's compile lock keeps other threads out.
+    original = partitioners.get_default_op_list
+    known = original()
+    extended = dataclasses.replace(
+        known,
+        fusible_ops=known.fusible_ops.union(fusible, recomputable),
+        recomputable_ops=known.recomputable_ops.union(recomputable),
+    )
+    partitioners.get_default_op_list = lambda: extended
+    try:
+        yield
+    finally:
+        partitioners.get_default_op_list = original
+
+
+def min_cut_partition(
+    joint: torch.fx.GraphModule, inputs: Any, fusible: Collection[Any], recomputable: Collection[Any], **settings: Any
+) -> tuple[torch.fx.GraphModule, torch.fx.GraphModule]:
+    with _partitioner_ops(fusible, recomputable):
+        return partitioners.min_cut_rematerialization_partition(joint, inputs, **settings)

@@ -1,0 +1,26 @@
+"""Finds the user's source line of an FX node."""
+
+import functools
+import os
+import re
+
+import torch
+
+from braze.dialects.graph import Location
+
+_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+
+
+@functools.lru_cache(maxsize=4096)
+def _innermost_user_frame(trace: str) -> tuple[str, int]:
+    frames = [(file, int(line)) for file, line in _FRAME.findall(trace)] or [("", 0)]
+    return next((frame for frame in reversed(frames) if not frame[0].startswith(_TORCH)), frames[-1])
+
+
+def location(node: torch.fx.Node) -> Location:
+    file, line = _innermost_user_frame(node.meta.get("stack_trace") or "")
+    # A decomposition's parts are put down to the op that the user called.
+    target = node.meta.get("original_aten") or node.target
+    origin = str(target) if hasattr(target, "namespace") else getattr(target, "__name__", str(target))
+    return Location(file, line, 1 if file else 0, origin.removesuffix(".default"))

@@ -1,0 +1,73 @@
+"""Chooses what the forward graph saves, and what the backward graph computes again.
+
+The cut is torch's min-cut, told which ops Braze fuses and which of them are cheap.
+"""
+
+import math
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+from torch.utils.checkpoint import CheckpointPolicy
+
+from braze.frontend import internals
+from braze.frontend.rules import RULES
+from braze.frontend.statistics import split_statistics
+
+aten = torch.ops.aten
+
+# The key in a node's `meta` that asks for sums in one fixed order.
+ORDERED = "braze_ordered"
+
+# A reduction's result is computed again when it has this many times the elements of all that it comes from.
+GROWTH = 4
+
+_REDUCTIONS = {
+    *(aten.sum, aten.mean, aten.prod, aten.amax, aten.amin, aten.max, aten.min, aten.argmax, aten.argmin),
+    *(aten.var, aten.std, aten.logsumexp, aten.linalg_vector_norm, aten.any, aten.all),
+}
+
+
+def _elements(node: Node) -> int:
+    """At the sizes that were traced. A size from data counts as 1."""
+    tensors = [leaf for leaf in internals.tree_leaves(node.meta.get("val")) if isinstance(leaf, torch.Tensor)]
+    return max((math.prod(map(internals.size_hint, tensor.shape)) for tensor in tensors), default=0)
+
+
+def _recompute_large_reductions(graph: Graph) -> None:
+    """The min-cut never recomputes a reduction, and so would save the N x N matrix of a pairwise program."""
+    # For each value that is far larger than what it is computed from, those sources.
+    sources: dict[Node, set[Node]] = {}
+    for node in graph.nodes:
+        rule = RULES.get(node.target)
+        follows = node.target is operator.getitem and node.args[0] in sources
+        reduces = internals.packet(node.target) in _REDUCTIONS
+        if not (follows or (rule is not None and (rule.cheap or reduces))) or "recompute" in node.meta:
+            continue
+        roots = set().union(*(sources.get(operand, {operand}) for operand in node.all_input_nodes))
+        if _elements(node) > GROWTH * sum(map(_elements, roots)):
+            sources[node] = roots
+            if (reduces or follows) and node.meta.get("partitioner_tag") != "is_backward":
+                node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
+
+
+def _order_compared_sums(forward: Graph, backward: Graph) -> None:
+    """A maximum's gradient looks for the value that equals it, so what is computed twice must give the same bits."""
+    twins = {node.name: node for node in forward.nodes if node.op == "call_function"}
+    pending = [node for node in backward.nodes if internals.packet(node.target) is aten.eq]
+    while pending:
+        for operand in pending.pop().all_input_nodes:
+            if operand.op == "call_function" and operand.name in twins and ORDERED not in operand.meta:
+                operand.meta[ORDERED] = twins[operand.name].meta[ORDERED] = True
+                pending.append(operand)
+
+
+def partition(joint: GraphModule, inputs: Any, **settings: Any) -> tuple[GraphModule, GraphModule]:
+    split_statistics(joint.graph)
+    _recompute_large_reductions(joint.graph)
+    fusible = [internals.packet(target) for target in RULES]
+    cheap = [internals.packet(target) for target, rule in RULES.items() if rule.cheap]
+    forward, backward = internals.min_cut_partition(joint, inputs, fusible, cheap, **settings)
+    _order_compared_sums(forward.graph, backward.graph)
+    return forward, backward
