@@ -63,6 +63,10 @@ def plan_pairwise(part: Part, may_split: bool) -> Plan | None:
     )
     warps = constraints.warps or max(1, min(MOST_WARPS, tile // (32 * power_below(per_thread))))
     tilings[lane] = Tiling(tile, programs=None) if lane in part.rows else Tiling(tile, loop=extents[lane] > tile)
+    if tilings[lane].loop and per_thread == LANES_PER_THREAD:
+        # Two tiles a trip share one set of running results, which halves both their registers and their upkeep.
+        tilings[lane] = Tiling(max(1, tile // 2), 2, loop=True)
+        copies *= 2 if sum(lane in node.axes for node in part.accumulations) > 1 else 1
 
     wanted = PROGRAMS_PER_PROCESSOR * part.situation.target.processors
     outer = sorted((a for a in part.order if a not in tilings and a not in innermost), key=lambda a: -extents[a])

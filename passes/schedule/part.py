@@ -107,6 +107,8 @@ class Part:
         self.leading = {access.fastest for access in self.heavy if access.fastest} | set(self.order[:1])
         self.vector = situation.target.vector_bytes // min(access.node.dtype.itemsize for access in self.heavy)
         self.aligned = bool(axes) and self._is_aligned()
+        if self._has_long_odd_rows():
+            self.rows.discard(self.order[0])
         self.extents = {name: self._planned_extent(name) for name in self.order if name not in self.rows}
         self.extents |= {name: self._planned_extent(name) for name in self.order if name in self.rows}
 
@@ -146,6 +148,13 @@ class Part:
                     sizes.append(stride)
                 sizes.append(rest)
         return all(self.situation.divides(self.vector, size, nest) for size in sizes)
+
+    def _has_long_odd_rows(self) -> bool:
+        """Pointwise work on many such rows is best done a row at a time, from each row's first aligned address."""
+        if self.aligned or self.accumulations or len(self.leading) != 1 or len({a.node.index for a in self.heavy}) > 1:
+            return False
+        length, *others = (self.situation.value(self.nest.axes[axis], self.nest) for axis in self.order)
+        return length > LONG_ROW and math.prod(others) >= 8 * FEW_ROWS
 
     def _planned_extent(self, axis: str) -> int:
         extent = self.nest.axes[axis]

@@ -16,10 +16,8 @@ from braze.passes.schedule.one_pass import mergeable
 from braze.passes.schedule.pairwise import plan_pairwise
 from braze.passes.schedule.part import Part, Situation, connected
 from braze.passes.schedule.plan import Plan, Tiling, power_above
-from braze.passes.schedule.streaming import Streaming
+from braze.passes.schedule.streaming import MOST_FINISHING, Streaming
 
-# The last program to arrive finishes a split reduction if that takes no more elements than this.
-MOST_FINISHING = 16384
 # Lanes further apart than this many bytes are worth copying side by side, if they are read many times.
 SECTOR = 32
 # From this length, a flat tensor is taken as whole vectors and a short tail.
@@ -107,7 +105,11 @@ def _planned(part: Part, rounds: int) -> Launches:
     now, later = _cut(part, stores, {axis: str(block) for axis, block in blocks.items()})
     first = Stage(Part(nest, now, situation), plan, counted)
     first.finish = _finishing(first, Part(nest, later, situation), split)
-    return [*launches, [first], *([] if first.finish else stages(_alone(nest, later), situation, rounds - 1))]
+    if first.finish:
+        return [*launches, [first]]
+    # Partial results are too few to be worth splitting again.
+    more = any(node.op == "reduce" and not counted.keys() & node.axes for node in reachable(later))
+    return [*launches, [first], *stages(_alone(nest, later), situation, rounds - 1 if more else 0)]
 
 
 def _alone(nest: Nest, stores: list[Node]) -> Nest:
@@ -149,7 +151,7 @@ def _cut(part: Part, stores: list[Node], blocks: dict[str, str]) -> tuple[list[N
         elif node.op == "reduce" and not blocks.keys().isdisjoint(node.axes):
             waiting.add(node)
             nest.loc = node.loc
-            free = [axis for axis in part.order[::-1] if axis in node.free]
+            free = [axis for axis in part.order[::-1] if axis in node.free | part.rows]
             over = [blocks[axis] for axis in node.axes if axis in blocks]
             # Neighbouring lanes write neighbouring addresses if there are any. Otherwise they read them.
             buffer, index = _scratch(nest, over + free if part.order[0] in free else free + over, node.dtype)

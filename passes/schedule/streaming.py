@@ -24,7 +24,9 @@ RESIDENT_ROW = {1: 32768, 2: 16384, 3: 16384}
 # Bytes of a contiguous run: the least that coalesces well, and as much as a column reduction gains from.
 LEAST_RUN, COLUMN_RUN = 64, 512
 # With fewer programs than this for each processor, long rows are split.
-LEAST_PROGRAMS = 4
+LEAST_PROGRAMS = 2
+# The last program to arrive finishes a split reduction if that takes no more elements than this.
+MOST_FINISHING = 16384
 # Partial results may add this share to the traffic.
 PARTIAL_SHARE = 0.06
 # The tiles of the `loop` and `split` strategies, small enough that small tensors take those paths too.
@@ -48,8 +50,8 @@ class Streaming:
             self.limit = self.tile = FORCED_TILE
         elif constraints.strategy == "resident":
             self.limit = MOST_LANES
-        if fixed is None and may_split and constraints.strategy in (None, "split"):
-            self._choose_splits()
+        if fixed is None and constraints.strategy in (None, "split"):
+            self._choose_splits(part.ordered if may_split else part.bound)
         self.fits = all(self._held(space) <= self.limit for space in part.spaces)
         if constraints.strategy == "resident" and not self.fits:
             raise ValueError(f"the strategy 'resident' needs rows of at most {MOST_LANES} elements")
@@ -62,7 +64,7 @@ class Streaming:
         again = any(r.op == "reduce" and n.free.intersection(r.axes) for n in waiting for r in reachable([n]))
         columns = [node for node in reductions if node.free & part.leading & part.bound]
         if not again and not columns:
-            return SINGLE_PASS_ROW
+            return SINGLE_PASS_ROW if part.aligned else REDUCTION_TILE
         kept = len({access.node.buffer for access in part.heavy if access.node.op == "load"}) + len(columns)
         wide = any(node.dtype.is_float and node.dtype.bits == 64 for node in part.nodes if node.free)
         return RESIDENT_ROW.get(max(kept, 1), SINGLE_PASS_ROW) // (2 if wide else 1)
@@ -97,7 +99,7 @@ class Streaming:
             for a in space
         )
 
-    def _choose_splits(self) -> None:
+    def _choose_splits(self, whole: set[str]) -> None:
         part = self.part
         while True:
             space = max(part.spaces, key=self._held)
@@ -106,7 +108,7 @@ class Streaming:
             forced = self.constraints.strategy == "split" and not self.split
             if self._held(space) <= self.limit or (enough and not forced):
                 return
-            inner = [a for a in part.order if a in space and not self._is_outer(a) and a not in part.ordered]
+            inner = [a for a in part.order if a in space and not self._is_outer(a) and a not in whole]
             # A scan is split only where it is alone, for its programs must then meet twice.
             inner = [a for a in inner if a not in part.scanned or (len(part.accumulations) == 1 and not self.split)]
             if not inner or part.scanned.intersection(self.split):
@@ -209,6 +211,9 @@ class Streaming:
         traffic = sum(access.bytes for access in part.accesses)
         waves = max(1, min(waves, int(PARTIAL_SHARE * traffic / (max(partial, 1) * self.processors))))
         wanted = self.constraints.programs or max(2, waves * self.processors // max(rows, 1))
+        if partial <= LEAST_RUN and any(t.loop for axis, t in self.tilings.items() if axis not in self.split):
+            # Each block is a long loop already, so many programs cost nothing and balance better.
+            wanted = self.constraints.programs or max(wanted, MOST_FINISHING // max(rows, 1))
         for axis in self.split:
             tiling = self.tilings[axis]
             blocks = ceil_divide(part.extents[axis], tiling.block)
@@ -233,7 +238,7 @@ class Streaming:
         alone = tiling.loop and not tiling.on_grid and all(t.block == 1 and not t.loop for t in others)
         one_index = len({access.node.index for access in part.heavy}) == 1 and not part.heavy[0].node.checks
         stride, rest = expr.factor_out(part.heavy[0].node.index, fastest)
-        linear = stride == 1 and expr.symbols(rest) <= part.rows | part.nest.symbols.keys()
+        linear = stride == 1 and fastest not in expr.symbols(rest)
         long = part.situation.value(part.nest.axes[fastest], part.nest) >= 2 * part.vector
         return part.vector if alone and one_index and linear and long and tiling.tile >= part.vector else 0
 
@@ -248,10 +253,10 @@ class Streaming:
 
 
 def _snug(extent: int, tile: int, least: int) -> int:
-    """The largest tile, down to `least`, that leaves at most an eighth of the lanes idle; or else `tile`."""
+    """The largest tile, down to `least`, that leaves at most a seventh of the lanes idle; or else `tile`."""
     size = tile
     while size >= max(least, 1):
-        if ceil_divide(extent, size) * size * 8 <= extent * 9:
+        if ceil_divide(extent, size) * size * 6 <= extent * 7:
             return size
         size //= 2
     return tile

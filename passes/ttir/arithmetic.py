@@ -136,10 +136,14 @@ class Arithmetic:
         if to not in FP8_OVERFLOW:
             return self._tiles.each("arith.truncf", single, to=to)
         # The instruction saturates, where eager gives NaN, or infinity if the format has one.
-        bits = self.bitcast(self._tiles.each("tt.fp_to_fp", single, to=to, rounding=i32(1)), DType.U8)
-        limit = self.constant(FP8_OVERFLOW[to], DType.F32)
-        over = self.apply("gt" if to is DType.F8E4M3 else "ge", self.apply("abs", single), limit)
-        return self.bitcast(self.apply("add", bits, self.convert(over, DType.U8)), to)
+        size, limit = self.apply("abs", single), self.constant(FP8_OVERFLOW[to], DType.F32)
+        if to is DType.F8E4M3:
+            single = self.apply("select", self.apply("gt", size, limit), self.constant(math.nan, DType.F32), single)
+        rounded = self._tiles.each("tt.fp_to_fp", single, to=to, rounding=i32(1))
+        if to is DType.F8E4M3:
+            return rounded
+        past = self.convert(self.apply("ge", size, limit), DType.U8)
+        return self.bitcast(self.apply("add", self.bitcast(rounded, DType.U8), past), to)
 
     def philox(self, seed: Tile, offset: Tile, subsequence: Tile, word: Tile) -> Tile:
         """Lanes that differ only in `word` compute the same rounds, which the code generator then does once."""

@@ -1,0 +1,130 @@
+"""What fusion promises, counted in launches and buffers."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import check, compile_afresh
+
+import braze
+
+
+def rms_norm(x, w):
+    h = x.float()
+    return (h * torch.rsqrt(h.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype) * w
+
+
+def pairwise(a, b):
+    return (a - b).sum(-1).amax(-1)
+
+
+ONE_LAUNCH = {
+    "pairwise": (pairwise, (300, 1, 5), (1, 300, 5)),
+    "row_statistics": (lambda x: (x.mean(1), x.var(1), x.amin(1), x.argmax(1)), (64, 1000)),
+    "block_maximum": (lambda x, w: rms_norm(x, w).unflatten(-1, (-1, 128)).abs().amax(-1), (64, 1024), (1024,)),
+    "whole_sum": (lambda x, w: (x * w).square().sum(), (700, 512), (512,)),
+    "whole_statistics": (lambda x: (x.mean(), x.var(), x.amin(), x.amax()), (300_000,)),
+    "entropy": (lambda x: -(x.softmax(-1) * x.log_softmax(-1)).sum(-1), (4, 70_000)),
+    "scan": (lambda x: x.exp().cumsum(-1).log(), (64, 500)),
+    "independent": (lambda *xs: [x.sin() for x in xs], (10,), (3, 7), (129,)),
+    "transposed": (lambda x, y: x + y.t(), (100, 72), (72, 100)),
+}
+
+
+@pytest.mark.parametrize("name", ONE_LAUNCH)
+def test_one_launch_and_only_the_outputs(name, device):
+    f, *shapes = ONE_LAUNCH[name]
+    args = [torch.randn(shape, device=device) for shape in shapes]
+    (graph,) = check(f, *args, strict=True, rtol=1e-4, atol=1e-4).graphs
+    outputs = f(*args)
+    assert graph.launches == 1
+    assert graph.buffers == (1 if isinstance(outputs, torch.Tensor) else len(outputs))
+
+
+@pytest.mark.parametrize("k", [5, 32, 70])
+def test_pairwise_programs_store_no_matrix(k, device):
+    def f(x, y):
+        distances = (x[:, None] - y[None]).square().sum(-1)
+        return distances.amin(1), (-distances / k).logsumexp(1)
+
+    x, y = torch.randn(600, k, device=device), torch.randn(640, k, device=device)
+    report = check(f, x, y, grad=True, strict=True, rtol=1e-3, atol=1e-3)
+    assert len(report.graphs) == 2
+    assert all("600x640" not in graph.stages["fuse-reductions"] for graph in report.graphs)
+
+
+def test_a_chain_of_stencils_stays_small(device):
+    def f(x):
+        for step in range(12):
+            x = x.roll(1 << step % 5) + x.flip(0)
+        return x
+
+    (graph,) = check(f, torch.randint(-3, 3, (96,), device=device), strict=True).graphs
+    assert max(kernel.ttir.count("tt.load") for kernel in graph.kernels) <= 64
+
+
+def test_a_long_chain_meets_no_recursion_limit(device):
+    def f(x):
+        for step in range(400):
+            x = (x ^ step) * 3
+        return x
+
+    check(f, torch.arange(50, device=device), strict=True)
+
+
+def test_two_runs_give_the_same_bits(device):
+    def f(x):
+        return x.sum(), x.sum(0), x.var()
+
+    x = torch.randn(3000, 200, device=device)
+    compiled = compile_afresh(f)
+    assert all(map(torch.equal, compiled(x), compiled(x)))
+
+
+def test_sixteen_byte_accesses_on_symbolic_sizes(device):
+    for width in (16, 48):
+        x = torch.randn(37, width, device=device, dtype=torch.bfloat16)
+        torch._dynamo.mark_dynamic(x, 0)
+        with braze.explain() as report:
+            compile_afresh(lambda x: (x * 2).relu(), dynamic=None, simulate="sm_90" if device == "cpu" else None)(x)
+        (kernel,) = report.graphs[0].kernels
+        assert "ld.global.v4.b32" in kernel.ptx
+        assert "st.global.v4.b32" in kernel.ptx
+
+
+def test_one_graph_serves_every_size_and_offset(device):
+    def f(x):
+        return F.layer_norm(x, x.shape[-1:]), x.softmax(-1)
+
+    first, *others = (torch.randn(shape, device=device) for shape in ((5, 64), (33, 1000), (3, 70001)))
+    odd = torch.randn(4 * 256 + 1, device=device)[1:].view(4, 256).detach()
+    report = check(f, first, then=[(x,) for x in (*others, odd)], dynamic=True, strict=True, rtol=1e-4, atol=1e-5)
+    assert len(report.graphs) == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("k", [5, 32, 256])
+def test_pairwise_memory_is_linear(k):
+    a, b = torch.randn(16384, 1, k, device="cuda"), torch.randn(1, 16384, k, device="cuda")
+    compiled = compile_afresh(pairwise)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    with braze.explain() as report:
+        got = compiled(a, b)
+    used = torch.cuda.max_memory_allocated() - before
+    torch.testing.assert_close(got, torch.cat([pairwise(rows, b) for rows in a.split(256)]), rtol=1e-4, atol=1e-4)
+    assert used < 16 << 20
+    if k == 5:
+        assert (report.graphs[0].launches, used) == (1, got.nbytes)
+
+
+@pytest.mark.gpu
+def test_more_elements_than_32_bits_can_index():
+    def f(x, at):
+        return x + 1, x.view(-1, 4096).amax(1), x.sum(), x[at]
+
+    size = (1 << 31) + 4096 * 5
+    x = torch.randint(100, (size,), device="cuda", dtype=torch.int8)
+    x[-1] = 120
+    at = torch.tensor([0, 1 << 31, size - 1, -2], device="cuda")
+    for dynamic in (False, True):
+        assert all(map(torch.equal, compile_afresh(f, dynamic=dynamic, strict=True)(x, at), f(x, at)))

@@ -1,0 +1,124 @@
+"""Every schedule gives eager's answers. Small inputs would not choose most of them, so each is forced."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import check
+
+from braze.passes.variants import Constraints, Variants
+
+INF, NAN = float("inf"), float("nan")
+
+
+@pytest.fixture(params=[None, "resident", "loop", "split"])
+def strategy(request, monkeypatch):
+    choose = Variants.choose
+    forced = Constraints(strategy=request.param, programs=3)
+    if request.param:
+        monkeypatch.setattr(Variants, "choose", lambda self, sizes, off, _=None: choose(self, sizes, off, forced))
+
+
+def awkward_rows(device, length=203):
+    x = torch.randn(12, length, device=device)
+    x[0] = -INF
+    x[1, :150] = -INF
+    x[2, 170:] = -INF
+    x[3, 77] = NAN
+    x[4, 190] = INF
+    x[5, [3, 130]] = INF
+    x[6] = 2.5
+    x[7] += 3e4
+    x[8] = torch.finfo(torch.float32).min
+    x[9, [20, 199]] = NAN
+    x[10] *= 1e3
+    return x
+
+
+def test_exponentials_about_a_maximum(strategy, device):
+    def f(x, y):
+        p, log_p = x.softmax(-1), x.log_softmax(-1)
+        return p, x.logsumexp(-1), -(p * log_p).sum(-1), (p * (log_p - y.log_softmax(-1))).sum(-1), (p * y).sum(-1)
+
+    x = awkward_rows(device)
+    check(f, x, torch.randn_like(x) + 100, strict=True, rtol=1e-4, atol=1e-4)
+
+
+def test_extremes_and_their_positions(strategy, device):
+    def f(x, ties):
+        return *x.max(1), *x.min(1), x.argmax(), ties.argmax(1), ties.argmin(0), ties.bool().all(1), (ties > 1).any()
+
+    check(f, awkward_rows(device), torch.randint(3, (70, 90), device=device), strict=True)
+
+
+def test_variances(strategy, device):
+    def f(x, shifted):
+        return *torch.var_mean(x, 1), shifted.var(1), shifted.var(), F.layer_norm(x[6:], x.shape[1:])
+
+    x = awkward_rows(device)
+    x[6], x[7], x[8] = 1e20, 0, -3
+    check(f, x, torch.randn(5, 300, device=device) * 0.1 + 1e3, strict=True, rtol=1e-3, atol=1e-5)
+
+
+def test_empty_axes(strategy, device):
+    def f(x):
+        return x.sum(1), x.prod(1), x.mean(1), x.sum(0), x.logsumexp(1), x.cumsum(1), (x > 0).all(1)
+
+    check(f, torch.empty(7, 0, device=device))
+
+
+def test_scans(strategy, device):
+    def f(x, y, whole):
+        return y.exp().cumsum(1) * 2, (1 + y / 50).cumprod(0), *x.cummax(1), x.logcumsumexp(1), whole.cumsum(0)
+
+    x = awkward_rows(device)
+    whole = torch.randint(-9, 9, (333,), device=device)
+    check(f, x, torch.randn(37, 70, device=device), whole, strict=True, rtol=1e-4, atol=1e-4)
+
+
+def test_rows_and_columns(strategy, device):
+    def f(x, w, b):
+        return F.layer_norm(x, w.shape, w, b), x.sum(0), x.sum(1)
+
+    x, w, b = (torch.randn(shape, device=device) for shape in ((45, 24), (24,), (24,)))
+    check(f, x, w, b, grad=True, strict=True, rtol=1e-4, atol=1e-4)
+
+
+def test_norms_over_several_axes(strategy, device):
+    def f(x, w, b):
+        last = x.contiguous(memory_format=torch.channels_last)
+        return F.batch_norm(last, None, None, w, b, training=True), F.group_norm(x, 2, w, b)
+
+    x, w, b = (torch.randn(shape, device=device) for shape in ((3, 6, 5, 7), (6,), (6,)))
+    check(f, x, w, b, grad=True, strict=True, rtol=1e-4, atol=1e-4)
+
+
+def test_nested_reductions(strategy, device):
+    def f(x, y):
+        distances = (x[:, None] - y[None]).square().sum(-1)
+        return distances.amin(1), (-distances).logsumexp(1).sum()
+
+    x, y = torch.randn(40, 3, device=device), torch.randn(50, 3, device=device)
+    check(f, x, y, grad=True, strict=True, rtol=1e-4, atol=1e-4)
+
+
+def test_symbolic_sizes(strategy, device):
+    def f(x):
+        return x.softmax(-1), x.var(1), x.argmax(1), x.sum(0), x.cumsum(1)
+
+    first, *others = (torch.randn(shape, device=device) for shape in ((5, 64), (19, 37), (2, 2)))
+    check(f, first, then=[(x,) for x in others], dynamic=True, strict=True, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_long_rows_of_odd_length(dtype, device):
+    def f(x, labels):
+        return F.cross_entropy(x.float(), labels), x.log_softmax(-1)
+
+    choose = Variants.choose
+    x = torch.randn(5, 1003, device=device, dtype=dtype)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            Variants, "choose", lambda s, sizes, off, _=None: choose(s, sizes, off, Constraints(strategy="loop"))
+        )
+        rtol = 2e-2 if dtype is torch.bfloat16 else 1e-5
+        check(f, x, torch.randint(1003, (5,), device=device), grad=True, strict=True, rtol=rtol, atol=rtol)
