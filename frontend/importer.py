@@ -16,7 +16,7 @@ from braze.dialects.expr import Expr, Size
 from braze.dialects.graph import Function, Module, Op, Value
 from braze.dialects.tensor_ops import CALL, coordinates
 from braze.dialects.types import OBJECT, DType, SizeType, TensorType, Type
-from braze.frontend import call_kinds, internals
+from braze.frontend import call_kinds, internals, user_ops
 from braze.frontend.builder import Builder, Decline, Tensor, decline_if
 from braze.frontend.internals import storage_of, tree_leaves, tree_map
 from braze.frontend.locations import location
@@ -88,6 +88,7 @@ class Importer:
         self._numbers: dict[Value, Tensor] = {}
         self._returned = {_storage(leaf) for leaf in _examples(graph.graph.output_node().args)} - {None}
         self._mutated_objects: set[Node] = set()
+        self._updaters: dict[Any, Any] = {}
 
     def run(self) -> Imported:
         for node in self.graph.graph.find_nodes(op="placeholder"):
@@ -99,7 +100,7 @@ class Importer:
         for node in self.graph.graph.nodes:
             if node.op == "get_attr":
                 self.env[node] = self._attribute(node)
-            elif node.op == "call_function":
+            elif node.op == "call_function" and node not in self.env:
                 self.builder.loc = location(node)
                 self.env[node] = self._import(node)
         fixed = self._return(self.graph.graph.output_node().args[0])
@@ -145,6 +146,8 @@ class Importer:
     def _import(self, node: Node) -> Any:
         target, example = node.target, node.meta.get("val")
         args, kwargs = map_arg((node.args, node.kwargs), self.env.__getitem__)
+        if update := user_ops.describe(node, _is_plain):
+            return self._update(update)
         if target is operator.getitem and isinstance(args[0], list | tuple | dict):
             return args[0][args[1]]
         if target in _INTEGER_ARITHMETIC and all(isinstance(leaf, int | Expr) for leaf in tree_leaves(args)):
@@ -254,6 +257,24 @@ class Importer:
         settled = iter([self._settle(result, leaf) for result, leaf in zip(results, leaves, strict=True)])
         return None if example is None else tree_map(lambda _: next(settled), example)
 
+    def _update(self, update: user_ops.Update) -> Any:
+        """Call code that writes into its operands. This also gives values to the nodes that it settles."""
+        updated = [self.env[node] for node in update.updated]
+        args = tree_map(
+            lambda leaf: self.sizes(leaf) if isinstance(leaf, torch.SymInt) else leaf,
+            map_arg(update.args, self.env.__getitem__),
+        )
+        target = self._updaters.setdefault(update.target, update.target)
+        types = [self._promise(example) for example in update.returned]
+        results = self._emit_call(target, args, {}, types, "library", update.draws_random, updated=updated)
+        for node, (at, views) in update.settles.items():
+            self.env[node] = results[len(types) + at]
+            for view in views:
+                parent = view.all_input_nodes[0]
+                old, self.env[parent] = self.env[parent], self.env[node]
+                self.env[node], self.env[parent] = self._import(view), old
+        return [self._settle(result, example) for result, example in zip(results, update.returned, strict=False)]
+
     def _is_new(self, size: Any) -> bool:
         return isinstance(size, torch.SymInt) and not self.sizes.is_known(size)
 
@@ -301,6 +322,7 @@ class Importer:
         kind: str,
         effect: bool = False,
         shares: Callable[[int, Value], bool] = lambda result, operand: False,
+        updated: list[Tensor] | None = None,
     ) -> list[Any]:
         operands: dict[Value, int] = {}
 
@@ -318,7 +340,15 @@ class Importer:
         pairs = tuple((at, slot) for at in range(len(types)) for value, slot in operands.items() if shares(at, value))
         if pairs:
             attrs["aliases"] = pairs
-        return list(map(self._wrap, self.builder.append(CALL, operands, types, attrs).results))
+        values = list(operands)
+        if updated is not None:
+            # Each has an operand of its own, even if another argument has the same value.
+            slots = range(len(values), len(values) + len(updated))
+            attrs["args"] = (tuple({"operand": slot} for slot in slots), *attrs["args"])
+            attrs["updates"] = tuple(enumerate(slots, len(types)))
+            values += [tensor.value for tensor in updated]
+            types = [*types, *(tensor.type for tensor in updated)]
+        return list(map(self._wrap, self.builder.append(CALL, values, types, attrs).results))
 
     def _name_object(self, held: Any) -> str:
         stem = name = getattr(held, "__name__", type(held).__name__)

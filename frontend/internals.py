@@ -11,6 +11,7 @@ from torch._decomp import get_decompositions
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import partitioners
 from torch._guards import TracingContext
+from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx.experimental.symbolic_shapes import statically_known_true
@@ -35,6 +36,15 @@ def packet(target: Any) -> Any:
 
 def mutates(target: Any) -> bool:
     return isinstance(target, OpOverload) and target._schema.is_mutable
+
+
+def written_arguments(op: OpOverload) -> list[str]:
+    return [argument.name for argument in op._schema.arguments if argument.alias_info and argument.alias_info.is_write]
+
+
+def triton_kernel(kernel: int, constants: int) -> tuple[Any, dict[str, Any]]:
+    """A user's kernel, and its arguments that a graph cannot hold, from the numbers that stand for them."""
+    return kernel_side_table.get_kernel(kernel), kernel_side_table.get_constant_args(constants)
 
 
 def storage_of(tensor: torch.Tensor) -> int:

@@ -28,9 +28,9 @@ def is_foreign(op: Op) -> bool:
 
 def aliased_operands(op: Op) -> dict[int, list[int]]:
     """For each result of a call that may not be fresh memory, the operands that it may share memory with."""
-    if "aliases" not in op.attrs and op.attrs["target"].startswith("object."):
-        returned = len(op.results) - len(op.attrs.get("updates", ()))
-        return {result: list(range(len(op.operands))) for result in range(returned)}
+    # A subgraph may return its argument, whatever was traced.
+    if op.attrs.keys().isdisjoint(("aliases", "updates", "writes")) and op.attrs["target"].startswith("object."):
+        return {result: list(range(len(op.operands))) for result in range(len(op.results))}
     operands: dict[int, list[int]] = {}
     for result, operand in op.attrs.get("aliases", ()):
         operands.setdefault(result, []).append(operand)

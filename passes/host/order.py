@@ -73,14 +73,21 @@ class _Steps:
             self.prefers.append({reader for old in olds if old in writable for reader in readers[old]} - {at})
 
     def _dependences(self, module: Module) -> list[list[int]]:
-        """Nothing moves above a call that has an effect or makes a size known, and foreign calls keep their order."""
+        """Nothing moves above a call that has an effect or makes a size known, and foreign calls keep their order.
+
+        An effect on a device may change what earlier steps read, so nothing moves below one either.
+        """
         made = {value: at for at, op in enumerate(self.ops) for value in op.results}
         known = set().union(*(type_symbols(value.type) for value in module.main.args))
         needs = []
         fence: list[int] = []
         foreign: list[int] = []
+        barrier = 0
         for at, op in enumerate(self.ops):
             before = {made[value] for value in op.operands if value in made}
+            if op.attrs.get("effect") and op.attrs["kind"] != "host":
+                before.update(range(barrier, at))
+                barrier = at
             needs.append(sorted(before.union(fence, foreign if is_foreign(op) else ())))
             if op.name == CALL:
                 named = set().union(*(type_symbols(value.type) for value in op.results))
