@@ -22,6 +22,8 @@ def _indexed(device: torch.device | str | int) -> torch.device:
         return torch.device(device.type)
     if not torch.cuda.is_available():
         raise ValueError(f"there is no GPU to run on {device}: choose the device 'cpu', which simulates one")
+    if (device.index or 0) >= torch.cuda.device_count():
+        raise ValueError(f"there is no device {device}: the last GPU is cuda:{torch.cuda.device_count() - 1}")
     torch.cuda.init()
     return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
 
