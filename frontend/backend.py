@@ -14,9 +14,10 @@ from braze.dialects.graph import Module
 from braze.dialects.tensor_ops import CALL
 from braze.frontend import internals
 from braze.frontend.decompositions import decompositions
-from braze.frontend.importer import Imported, Importer, graph_device
+from braze.frontend.importer import Imported, Importer
 from braze.frontend.partition import partition
 from braze.frontend.report import GraphReport, Report, open_reports
+from braze.frontend.traced import graph_device
 from braze.runtime.executor import Executor
 from braze.runtime.options import Options
 

@@ -10,7 +10,7 @@ import torch
 from torch._decomp import get_decompositions
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import partitioners
-from torch._guards import TracingContext
+from torch._guards import TracingContext, detect_fake_mode
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import unset_fake_temporarily
@@ -50,6 +50,10 @@ def triton_kernel(kernel: int, constants: int) -> tuple[Any, dict[str, Any]]:
 def storage_of(tensor: torch.Tensor) -> int:
     """Equal for tensors that share memory, fake ones too."""
     return tensor.untyped_storage()._cdata
+
+
+def fake_mode(examples: list[Any]) -> Any:
+    return detect_fake_mode(examples)
 
 
 def fills_storage(tensor: torch.Tensor) -> bool:

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from braze.frontend import internals
 from braze.frontend.rules import RULES
-from braze.frontend.statistics import split_statistics
+from braze.frontend.statistics import NORM_STEPS, split_statistics
 
 aten = torch.ops.aten
 
@@ -52,6 +52,14 @@ def _recompute_large_reductions(graph: Graph) -> None:
                 node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
 
 
+def _recompute_activated_norms(graph: Graph) -> None:
+    """The min-cut takes an output as free to save. But the backward graph reads a norm's input anyway."""
+    for node in graph.output_node().all_input_nodes:
+        sources = [operand.target for operand in node.all_input_nodes]
+        if len(sources) == 1 and sources[0] in NORM_STEPS and node.target in RULES and RULES[node.target].cheap:
+            node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
+
+
 def _order_compared_sums(forward: Graph, backward: Graph) -> None:
     """A maximum's gradient looks for the value that equals it, so what is computed twice must give the same bits."""
     twins = {node.name: node for node in forward.nodes if node.op == "call_function"}
@@ -66,6 +74,7 @@ def _order_compared_sums(forward: Graph, backward: Graph) -> None:
 def partition(joint: GraphModule, inputs: Any, **settings: Any) -> tuple[GraphModule, GraphModule]:
     split_statistics(joint.graph)
     _recompute_large_reductions(joint.graph)
+    _recompute_activated_norms(joint.graph)
     fusible = [internals.packet(target) for target in RULES]
     cheap = [internals.packet(target) for target, rule in RULES.items() if rule.cheap]
     forward, backward = internals.min_cut_partition(joint, inputs, fusible, cheap, **settings)

@@ -51,6 +51,8 @@ RULES[log_softmax_from] = Rule(lambda b, x, peak, total, _: norms.log_softmax_fr
 RULES[layer_norm_from] = Rule(lambda b, *args: norms.normalize(*args), cheap=True)
 RULES[batch_norm_from] = Rule(_batch_norm_from, cheap=True)
 
+NORM_STEPS = (layer_norm_from, batch_norm_from)
+
 _SOFTMAXES = {aten._softmax.default: softmax_from, aten._log_softmax.default: log_softmax_from}
 
 # Each norm's elementwise step, and where its weight, its bias and the flag for training are among its arguments.
