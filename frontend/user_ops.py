@@ -18,7 +18,10 @@ from braze.frontend import internals
 aten = torch.ops.aten
 
 # How functionalization writes a changed view back into its parent.
-_SCATTERS = {aten.slice.Tensor: aten.slice_scatter.default, aten.select.int: aten.select_scatter.default}
+_SCATTERS: dict[Any, Any] = {
+    aten.slice.Tensor: aten.slice_scatter.default,
+    aten.select.int: aten.select_scatter.default,
+}
 # Views of every element of their parent. These are written back by another such view.
 _RESHAPES = frozenset(
     [aten.transpose.int, aten.squeeze.dim, aten.squeeze.dims]

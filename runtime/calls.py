@@ -76,8 +76,10 @@ def resolve(name: str, objects: Mapping[str, Any]) -> Callable[..., Any]:
 
 def returns_leaves(name: str, count: int) -> bool:
     """Whether the target is sure to return its `count` results as they are: one alone, or more in a flat sequence."""
-    if name in _FUNCTIONS or name.startswith("object."):
+    if name.startswith("object.") or name == "operator.getitem":
         return False
+    if name in _FUNCTIONS:
+        return True
     return name == PHILOX_STATE or plain_returns(resolve(name, {})) == count
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from braze.dialects import expr
 from braze.dialects.expr import Size
 from braze.dialects.graph import Module, Op
-from braze.dialects.lowered import Lowered
+from braze.dialects.lowered import Lowered, is_scheduled
 from braze.dialects.types import DType, TensorType
 from braze.passes.host.footprint import typical_sizes
 from braze.passes.variants import Constraints, Variant, Variants
@@ -97,7 +97,7 @@ class KernelBank:
             if fit.problem is None and not (fit.spills and constraints == Constraints()):
                 return built
             tried.append((built, fit))
-            if constraints.tiles:
+            if constraints.tiles or is_scheduled(self._module.kernels[name]):
                 break
         for built, fit in tried:
             if fit.problem is None:

@@ -73,7 +73,18 @@ class Storage:
         for op in ops:
             if op.name == "braze.insert" and self._ends_chain(op) and len(self.pieces(op)[1]) > MOST_PIECES:
                 self._require(op.result)
+            elif op.name == "braze.assign":
+                self._require_updates(*op.operands)
         self._choose(ops, self._shared(ops))
+
+    def _require_updates(self, input: Value, value: Value) -> None:
+        """Store each step of a series of partial writes to an input, so that none rewrites the whole of it."""
+        steps = []
+        while value.op is not None and value.op.name in ("braze.insert", "braze.scatter"):
+            steps.append(value)
+            value = self.pieces(value.op)[0] if value.op.name == "braze.insert" else value.op.operands[0]
+        if value is input:
+            self.stored.update(steps)
 
     def _require(self, value: Value) -> None:
         while value.op is not None and is_alias(value.op):

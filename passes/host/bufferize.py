@@ -46,7 +46,7 @@ def destinations(module: Module, aliasing: Aliasing) -> dict[Value, Value]:
             updates = initial_operands(module, op).items()
             pairs = [(op.operands[old], wanted[op.results[new]]) for new, old in updates if op.results[new] in wanted]
         for value, input in pairs:
-            if value.type == input.type and value not in aliasing.returned and value not in aliasing.exposed:
+            if value.type == input.type and value not in aliasing.returned:
                 wanted[value] = input
     return wanted
 
@@ -191,14 +191,16 @@ class _Bufferizer:
         memory = self.memory.get(place.base)
         if memory is None or self.last_read[memory.holds] > at or memory.holds.op is op:
             return False
-        if memory.holds in self.aliasing.exposed:
+        returned, exposed = self.aliasing.returned, self.aliasing.exposed
+        if memory.borrowed:
+            # Eager writes this memory too, whoever else holds it. But it is not ours to return.
+            if value in returned:
+                return False
+        elif memory.holds in returned or memory.holds in exposed:
             return False
-        # An input is returned by reference: the caller sees what it holds at the end.
-        if memory.holds in self.aliasing.returned and not (memory.borrowed and memory.holds is place.base):
-            return False
-        if value in self.aliasing.returned or value in self.aliasing.exposed:
+        elif value in returned or value in exposed:
             fills = memory.layout == value.type or self.sizes.holds(memory.layout, value.tensor, exactly=True)
-            if memory.borrowed or not fills:
+            if not fills:
                 return False
         sharing = {position: self.place(op.operands[position]) == place for position in readers.get(memory.holds, ())}
         if op.name == CALL:

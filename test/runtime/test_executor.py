@@ -1,5 +1,7 @@
 """The executor's own interface, on programs written by hand."""
 
+import subprocess
+import sys
 import threading
 import weakref
 
@@ -41,6 +43,13 @@ TOTAL = """
 func.func @main(%x: tensor<200000xf32>) -> tensor<f32> {
   %s = "braze.reduce"(%x) {kind = "sum", dims = [0]} : (tensor<200000xf32>) -> tensor<f32>
   return %s : tensor<f32>
+}
+"""
+
+GATHER = """
+func.func @main(%x: tensor<8xf32>, %at: tensor<2xi64>) -> tensor<2xf32> {
+  %y = "braze.gather"(%x, %at) {index = ["v0"], bounds = [8]} : (tensor<8xf32>, tensor<2xi64>) -> tensor<2xf32>
+  return %y : tensor<2xf32>
 }
 """
 
@@ -196,6 +205,14 @@ def test_sizes_that_depend_on_data(device):
         executor(torch.ones(8, device=device))
 
 
+def test_a_failed_assertion_leaves_the_next_call_working():
+    executor, x = make(GATHER, "cpu"), torch.arange(8.0)
+    assert "__assertfail" in executor.kernels[0].ptx
+    with pytest.raises(RuntimeError, match="index"):
+        executor(x, torch.tensor([1, 8]))
+    assert executor(x, torch.tensor([1, 7]))[0].tolist() == [1, 7]
+
+
 def test_threads_share_an_executor(device):
     executor = make(TOTAL, device)
     results = {}
@@ -293,3 +310,13 @@ def test_autotune_leaves_the_data_alone(device):
     for _ in range(2):
         make(text, device, options={"autotune": True})(x)
     assert (x == 4).all()
+
+
+@pytest.mark.gpu
+def test_a_bad_index_stops_the_gpu():
+    """In a process of its own, since a failed assertion ends the CUDA context."""
+    script = f"""
+import torch, braze
+print(braze.Executor({GATHER!r}, "cuda")(torch.ones(8, device="cuda"), torch.tensor([1, 8], device="cuda")))
+"""
+    assert "device-side assert" in subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr

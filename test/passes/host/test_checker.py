@@ -22,7 +22,8 @@ func.func @main(%x: {M}) -> {M} {{
   return %c : {M}
 }}
 func.func private @mm({M}, {M}) -> {M}
-  attributes {{braze.target = "aten.mm.default", braze.kind = "library", braze.args = [{{operand = 0}}, {{operand = 1}}]}}
+  attributes {{braze.target = "aten.mm.default", braze.kind = "library",
+              braze.args = [{{operand = 0}}, {{operand = 1}}]}}
 """
 
 
