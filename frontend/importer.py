@@ -3,9 +3,10 @@
 Each node becomes what a rule makes of it, or else a call. Either way its value has the type that eager gives it.
 """
 
+import inspect
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch.fx import GraphModule, Node, map_arg
@@ -95,8 +96,8 @@ class Importer:
         return self.calls.wrap(self.args[-1])
 
     def _import(self, node: Node) -> Any:
-        target, example = node.target, node.meta.get("val")
-        args, kwargs = map_arg((node.args, node.kwargs), self.env.__getitem__)
+        target, example = node.target, cast(Any, node.meta.get("val"))
+        args, kwargs = cast(Any, map_arg((node.args, node.kwargs), self.env.__getitem__))
         if update := user_ops.describe(node, is_plain):
             return self._update(update)
         if target is operator.getitem and isinstance(args[0], list | tuple | dict):
@@ -105,6 +106,8 @@ class Importer:
             return self.sizes(example)
         if target in _INTEGER_ARITHMETIC and all(isinstance(leaf, int | Expr) for leaf in tree_leaves(args)):
             return self.sizes.facts.simplify(_INTEGER_ARITHMETIC[target](*args))
+        if isinstance(example, torch.SymInt) and inspect.isroutine(target) and self.sizes.is_known(example):
+            return self.sizes(example)
         if target is aten._assert_tensor_metadata.default:
             return None
         if target is aten.copy_.default and isinstance(args[0], Tensor) and args[0].value.op is None:
@@ -236,11 +239,16 @@ class Importer:
 
 
 def _live(ops: list[Op]) -> list[Op]:
-    """Drop what rules built and did not use. Calls all stay: the graph asked for them, and they may bind symbols."""
+    """Drop what rules built and did not use. A call stays unless it only computes numbers: it may bind symbols."""
     used: set[Value] = set()
     kept = []
     for op in reversed(ops):
-        if op.name == CALL or not op.results or not used.isdisjoint(op.results):
+        numbers = all(isinstance(result.type, DType) for result in op.results)
+        if (
+            (op.name == CALL and ("effect" in op.attrs or not numbers))
+            or not op.results
+            or not used.isdisjoint(op.results)
+        ):
             used.update(op.operands)
             kept.append(op)
     return kept[::-1]

@@ -11,6 +11,7 @@ from torch._decomp import get_decompositions
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import partitioners
 from torch._guards import TracingContext, detect_fake_mode
+from torch._higher_order_ops.auto_functionalize import try_use_slice
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import unset_fake_temporarily
@@ -40,6 +41,12 @@ def mutates(target: Any) -> bool:
 
 def written_arguments(op: OpOverload) -> list[str]:
     return [argument.name for argument in op._schema.arguments if argument.alias_info and argument.alias_info.is_write]
+
+
+def slices_count_from_storage() -> bool:
+    """Whether `auto_functionalized_v2` counts a slice's start from its base's storage, and not from the base."""
+    base = torch.empty(4, device="meta")[1:]
+    return bool(try_use_slice(base, base[1:])[1] == 2)
 
 
 def triton_kernel(kernel: int, constants: int) -> tuple[Any, dict[str, Any]]:

@@ -72,7 +72,7 @@ class Sizes:
         return self._convert(size.node.expr)
 
     def is_known(self, size: torch.SymInt) -> bool:
-        return all(symbol in self._converted for symbol in size.node.expr.free_symbols)
+        return all(symbol in self._converted or symbol in self.floats for symbol in size.node.expr.free_symbols)
 
     def fresh(self) -> Size:
         """An integer of which nothing is known."""

@@ -5,7 +5,7 @@ new nodes: each has a rule, and its body says what it means.
 """
 
 import operator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.fx import Graph, Node
@@ -38,7 +38,8 @@ def layer_norm_from(x: torch.Tensor, mean: torch.Tensor, rstd: torch.Tensor, wei
 
 
 def batch_norm_from(x: torch.Tensor, *channels: Any) -> torch.Tensor:
-    return layer_norm_from(x, *(each if each is None else each.view(-1, *[1] * (x.dim() - 2)) for each in channels))
+    spread: list[Any] = [each if each is None else each.view(-1, *[1] * (x.dim() - 2)) for each in channels]
+    return layer_norm_from(x, *spread)
 
 
 def _batch_norm_from(b: Builder, x: Tensor, *channels: Any) -> Tensor:
@@ -53,10 +54,10 @@ RULES[batch_norm_from] = Rule(_batch_norm_from, cheap=True)
 
 NORM_STEPS = (layer_norm_from, batch_norm_from)
 
-_SOFTMAXES = {aten._softmax.default: softmax_from, aten._log_softmax.default: log_softmax_from}
+_SOFTMAXES: dict[Any, Any] = {aten._softmax.default: softmax_from, aten._log_softmax.default: log_softmax_from}
 
 # Each norm's elementwise step, and where its weight, its bias and the flag for training are among its arguments.
-_NORMS = {
+_NORMS: dict[Any, tuple[Any, int, int, int | None]] = {
     aten.native_layer_norm.default: (layer_norm_from, 2, 3, None),
     aten._native_batch_norm_legit_functional.default: (batch_norm_from, 1, 2, 5),
     aten._native_batch_norm_legit.no_stats: (batch_norm_from, 1, 2, 3),
@@ -70,12 +71,12 @@ def _add(graph: Graph, model: Node, target: Any, args: tuple[Any, ...], example:
 
 
 def _split_softmax(graph: Graph, node: Node) -> None:
-    x, dim, _ = node.args
+    x, dim, _ = cast(tuple[Node, int, bool], node.args)
     result: Any = node.meta["val"]
     if not result.dim():
         return
     shape = list(result.shape)
-    shape[operator.index(dim)] = 1  # type: ignore[arg-type]
+    shape[dim] = 1
     examples = tuple(result.new_empty(shape, dtype=_wide(result.dtype)) for _ in range(2))
     with graph.inserting_before(node):
         both = _add(graph, node, softmax_statistics, (x, dim), examples)

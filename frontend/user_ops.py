@@ -70,6 +70,12 @@ def _strided(base: torch.Tensor, shape: list[int], strides: list[int], offset: i
     return base.as_strided(shape, strides, base.storage_offset() + offset - traced_offset)
 
 
+def _sliced(base: torch.Tensor, dim: int, start: int, end: int, origin: int) -> torch.Tensor:
+    """`start` and `end` count from `origin` elements before the base."""
+    shape = [end - start if at == dim else size for at, size in enumerate(base.shape)]
+    return _strided(base, shape, list(base.stride()), start * base.stride(dim), origin)
+
+
 @dataclass(frozen=True)
 class MutatingOp:
     op: Callable[..., Any]
@@ -132,7 +138,9 @@ def _mutating_op(node: Node) -> Update:
             place = [others.pop(f"{prefix}_{part}") for part in ("size", "stride", "storage_offset")]
             return at, (_strided, *place, bases[at].meta["val"].storage_offset())
         if f"{prefix}_slice_dim" in others:
-            return at, (aten.slice.Tensor, *(others.pop(f"{prefix}_slice_{part}") for part in ("dim", "start", "end")))
+            place = [others.pop(f"{prefix}_slice_{part}") for part in ("dim", "start", "end")]
+            origin = bases[at].meta["val"].storage_offset() if internals.slices_count_from_storage() else 0
+            return at, (_sliced, *place, origin)
         others.pop(f"{prefix}_alias", None)
         return (at,)
 

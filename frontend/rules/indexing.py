@@ -107,6 +107,15 @@ def _take(b: Builder, x: Tensor, indices: Tensor) -> Tensor:
     return gather(b, x, [indices], unravel(INDEX_VALUES[0], x.shape), [x.type.numel], wrap=True)
 
 
+@rule("masked_scatter")
+def _masked_scatter(b: Builder, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    shape, available = b.out.shape, source.type.numel
+    decline_if(not b.facts.nonnegative(available - 1))
+    taken = b.scan("sum", b.reshape(b.broadcast(mask, shape), [b.out.numel]).to(DType.I64), 0)
+    positions = b.reshape((taken - 1).apply("max", 0), shape)
+    return mask.where(gather(b, source, [positions], unravel(INDEX_VALUES[0], source.shape), [available]), x)
+
+
 def _advanced(b: Builder, x: Tensor, indices: Sequence[Tensor | None]) -> tuple[list[Tensor], Index, Index]:
     """The index operands, index and bounds of `x[indices]`."""
     given = {dim: each for dim, each in enumerate(indices) if each is not None}

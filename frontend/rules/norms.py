@@ -220,7 +220,8 @@ def _batch_norm_no_stats(b: Builder, x: Tensor, weight: Maybe, bias: Maybe, *set
 
 @rule("_native_batch_norm_legit_no_training")
 def _batch_norm_no_training(b: Builder, *args: Any) -> list[Tensor]:
-    return _batch_norm(b, *args[:5], False, *args[5:])
+    x, weight, bias, mean, variance, momentum, eps = args
+    return _batch_norm(b, x, weight, bias, mean, variance, False, momentum, eps)
 
 
 @rule("native_batch_norm_backward")

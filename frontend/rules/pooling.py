@@ -126,9 +126,14 @@ def _max_pool_backward(sides: int, b: Builder, grad: Tensor, x: Tensor, *setting
 
 
 def _divisor(
-    b: Builder, pooled: Sequence[Size], whole: Sequence[Size], windows: list[Window], settings: Sequence[Any]
+    b: Builder,
+    pooled: Sequence[Size],
+    whole: Sequence[Size],
+    windows: list[Window],
+    ceil_mode: bool = False,
+    with_padding: bool = True,
+    override: Any = None,
 ) -> Operand:
-    ceil_mode, with_padding, override = (*settings, *(False, True, None)[len(settings) :])
     if override:
         return int(override)
     if not ceil_mode and (with_padding or not any(w.padding for w in windows)):
@@ -144,14 +149,14 @@ def _average_pool(sides: int, b: Builder, x: Tensor, *settings: Any) -> Tensor:
     windows = _windows(sides, *settings[:3])
     space, values = _unfold(b, x, windows, 0)
     total = space.total(b, values)
-    divisor = b.constant(_divisor(b, b.out.shape, x.shape, windows, settings[3:]), total.dtype, b.out.shape)
+    divisor = b.constant(_divisor(b, b.out.shape, x.shape, windows, *settings[3:]), total.dtype, b.out.shape)
     return total / divisor if x.dtype.is_float else total.apply("truncdiv", divisor)
 
 
 def _average_pool_backward(sides: int, b: Builder, grad: Tensor, x: Tensor, *settings: Any) -> Tensor:
     windows = _windows(sides, *settings[:3])
     space, (shares,), distances = _covering(
-        b, [grad / _divisor(b, grad.shape, x.shape, windows, settings[3:])], windows
+        b, [grad / _divisor(b, grad.shape, x.shape, windows, *settings[3:])], windows
     )
     for distance, w in zip(distances, windows, strict=True):
         if w.size % w.stride:

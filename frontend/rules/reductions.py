@@ -10,7 +10,7 @@ from braze.dialects.expr import Size
 from braze.dialects.types import DType
 from braze.frontend.builder import Builder, Tensor, decline_if
 from braze.frontend.rules.activations import quick_exp
-from braze.frontend.rules.pointwise import power
+from braze.frontend.rules.pointwise import power, sign
 from braze.frontend.rules.registry import rule
 
 Dims = int | Sequence[int] | None
@@ -122,6 +122,24 @@ def vector_norm(
         decline_if(count(x, dims) == 0)
         return b.reduce("max" if order > 0 else "min", abs(x), dims, keep)
     return power(b.reduce("sum", power(x if order == 2 else abs(x), order), dims, keep), 1 / order)
+
+
+def _gaps(b: Builder, x: Tensor, y: Tensor) -> Tensor:
+    """Each row of `x` less each row of `y`."""
+    return b.reshape(x, [*x.shape[:-1], 1, x.shape[-1]]) - b.reshape(y, [*y.shape[:-2], 1, *y.shape[-2:]])
+
+
+@rule("_cdist_forward")
+def _distances(b: Builder, x: Tensor, y: Tensor, order: float, mode: Any) -> Tensor:
+    return vector_norm(b, _gaps(b, x, y), order, -1)
+
+
+@rule("_cdist_backward")
+def _distances_backward(b: Builder, grad: Tensor, x: Tensor, y: Tensor, order: float, distances: Tensor) -> Tensor:
+    decline_if(order not in (1, 2))
+    gaps = _gaps(b, x, y)
+    weights = b.reshape(grad if order == 1 else distances.eq(0).where(0, grad / distances), [*grad.shape, 1])
+    return b.reduce("sum", (sign(gaps) if order == 1 else gaps) * weights, [grad.rank - 1], keep=False)
 
 
 @rule("logsumexp.default")

@@ -5,6 +5,8 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
 from braze.dialects import expr
 from braze.dialects.expr import Size
 from braze.dialects.tensor_ops import coordinates
@@ -190,7 +192,7 @@ def _split_copy(b: Builder, x: Tensor, sizes: Any, dim: int = 0) -> list[Tensor]
 
 @rule("unbind.int", aliases=True, cheap=True)
 def _unbind(b: Builder, x: Tensor, dim: int = 0) -> list[Tensor]:
-    d = list(coordinates(x.rank - 1))
+    d: Index = list(coordinates(x.rank - 1))
     return [alias(b, x, type, _select(b, d, x, dim, at)) for at, type in enumerate(b.outs)]
 
 
@@ -230,9 +232,16 @@ def _as_strided(b: Builder, x: Tensor, shape: list[Size], strides: list[Size], o
     return b.pure("braze.view", [x.value], b.out, index=tuple(index), offset=start)
 
 
-def _write_at(b: Builder, base: Tensor, values: Tensor, index: Index) -> Tensor:
+def _write_at(b: Builder, base: Tensor, values: Tensor, index: Index, **how: str) -> Tensor:
     operands = [base.value, values.to(base.dtype).value]
-    return b.pure("braze.scatter", operands, b.type(base.shape, base.dtype), index=tuple(index), bounds=())
+    return b.pure("braze.scatter", operands, b.type(base.shape, base.dtype), index=tuple(index), bounds=(), **how)
+
+
+@rule("replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward")
+def _replication_pad_backward(b: Builder, grad: Tensor, x: Tensor, padding: list[Size]) -> Tensor:
+    decline_if(torch.are_deterministic_algorithms_enabled())
+    index = _replication_pad(b, list(coordinates(x.rank)), x, padding)
+    return _write_at(b, b.constant(0, x.dtype.wide, x.shape), grad, index, combine="sum")
 
 
 @rule("as_strided_scatter")
@@ -245,6 +254,12 @@ def _diagonal_scatter(b: Builder, base: Tensor, values: Tensor, *where: Any) -> 
     return _write_at(b, base, values, _diagonal(b, list(coordinates(values.rank)), base, *where))
 
 
+def _defined(b: Builder, base: Tensor) -> Tensor:
+    """Circular padding, for one, copies parts of an empty tensor that it has yet to write."""
+    op = base.value.op
+    return b.constant(0, base.dtype, base.shape) if op is not None and op.name == "braze.empty" else base
+
+
 @rule("slice_scatter")
 def _slice_scatter(
     b: Builder, base: Tensor, piece: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Size = 1
@@ -253,7 +268,9 @@ def _slice_scatter(
         return piece
     dim = base.dim(dim)
     starts = replaced([0] * base.rank, dim, _slice_start(b, start, base.shape[dim]))
-    return b.insert(base, piece, starts, replaced([1] * base.rank, dim, 1 if piece.shape[dim] == 1 else step))
+    return b.insert(
+        _defined(b, base), piece, starts, replaced([1] * base.rank, dim, 1 if piece.shape[dim] == 1 else step)
+    )
 
 
 @rule("select_scatter")

@@ -112,7 +112,7 @@ def test_views(device):
 def test_moving_elements_and_their_gradients(device):
     def f(x):
         padded = (
-            [F.pad(x, (2, 1), mode) for mode in ("constant", "reflect", "circular")],
+            [F.pad(x, (2, 1), mode) for mode in ("constant", "reflect", "replicate")],
             F.pad(x, (-1, 2, 1, -2), value=3),
         )
         moved = x.flip(0, 2), x.roll(2, 1), x.roll(-5), x.repeat(2, 1, 2, 1), x.tril(1), x.triu(), x.diag_embed()
@@ -129,7 +129,7 @@ def test_writes_through_views(device):
         z.diagonal().mul_(3)
         z[-1].zero_()
         x.t()[0].add_(y)
-        return z, F.pad(z[None], (2, 1), "replicate")
+        return z, F.pad(z[None], (2, 1, 1, 1), "circular")
 
     check(f, rounded(5, 5, device=device), rounded(5, device=device), strict=True)
 
@@ -176,6 +176,11 @@ def test_gradients_of_reductions(device):
         return x.max(1).values, x.amin(0), x.var(1), x.norm(dim=0), x.logsumexp(1), x.cumsum(1), x.mean()
 
     check(f, rounded(6, 9, device=device), grad=True, strict=True)
+
+
+def test_distances(device):
+    args = rounded(2, 5, 3, device=device), rounded(7, 3, device=device)
+    check(lambda x, y: (torch.cdist(x, y), torch.cdist(x, y, p=1)), *args, grad=True, strict=True)
 
 
 def test_softmax(device):
@@ -240,7 +245,7 @@ def test_scatters(device):
         slices = x.index_add(0, rows, values, alpha=2), x.index_copy(0, rows, values), x.index_fill(1, rows, 5)
         along = x.scatter(0, grid, values), x.scatter(0, grid, 1.5), x.scatter_add(0, grid // 2, values)
         put = x.index_put((rows,), values), x.index_put((grid // 2, grid), values, accumulate=True)
-        masked = x.index_put((x > 0,), values[0, 0])
+        masked = x.index_put((x > 0,), values[0, 0]), x.masked_scatter(x[0] > 0, x.t() * 2)
         greatest = grid.scatter_reduce(1, grid // 3, grid - 9, "amax", include_self=False)
         return slices, along, put, masked, greatest, torch.zeros_like(x).scatter(0, grid[:1], 1), x.take(grid - 3)
 

@@ -1,0 +1,51 @@
+"""What the forward graph saves for the backward graph."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import check, compile_afresh
+
+
+def saved_besides_arguments(f, *args):
+    """The number of elements of each saved tensor that is not an argument's memory."""
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        compile_afresh(f, strict=True)(*args)
+    given = {x.untyped_storage().data_ptr() for x in args}
+    return [x.numel() for x in saved if x.untyped_storage().data_ptr() not in given]
+
+
+ROW_PROGRAMS = {
+    "softmax": lambda x, w: x.softmax(-1) * w,
+    "log_softmax": lambda x, w: x.log_softmax(-1) * w,
+    "layer_norm": lambda x, w: F.layer_norm(x, w.shape, w).relu(),
+    "rms_norm": lambda x, w: F.rms_norm(x, w.shape, w),
+    "batch_norm": lambda x, w: F.batch_norm(x, None, None, w, training=True).relu(),
+}
+
+
+@pytest.mark.parametrize("name", ROW_PROGRAMS)
+def test_only_statistics_are_saved(device, name):
+    x, w = torch.randn(32, 32, device=device, requires_grad=True), torch.randn(32, device=device, requires_grad=True)
+    assert max(saved_besides_arguments(ROW_PROGRAMS[name], x, w)) == 32
+
+
+def test_cross_entropy_saves_no_widened_logits(device):
+    x = torch.randn(8, 100, device=device, dtype=torch.bfloat16, requires_grad=True)
+    target = torch.randint(100, (8,), device=device)
+    assert max(saved_besides_arguments(lambda x, t: F.cross_entropy(x.float(), t), x, target)) == 8
+
+
+PAIRWISE = {
+    "amax": lambda a, b: (a[:, None] - b).sum(-1).amax(-1),
+    "min": lambda a, b: (a[:, None] - b).square().sum(-1).min(-1).values,
+    "logsumexp": lambda a, b: torch.logsumexp(-(a[:, None] - b).square().sum(-1), 1),
+    "kernel sum": lambda a, b: (a[:, None] - b).abs().sum(-1).neg().exp().sum(1),
+}
+
+
+@pytest.mark.parametrize("name", PAIRWISE)
+def test_a_pairwise_matrix_is_computed_again(device, name):
+    a, b = (torch.randn(96, 6, device=device, requires_grad=True) for _ in range(2))
+    assert max(saved_besides_arguments(PAIRWISE[name], a, b), default=0) <= 96 * 6
+    check(PAIRWISE[name], a, b, grad=True, rtol=1e-4, atol=1e-5)
