@@ -28,11 +28,9 @@ _interpreter = functools.lru_cache(maxsize=1024)(Interpreter)
 
 
 def _bytes_at(address: int, size: int) -> npt.NDArray[np.uint8]:
-    return (
-        np.frombuffer(memoryview((ctypes.c_uint8 * size).from_address(address)), np.uint8)
-        if size
-        else np.empty(0, np.uint8)
-    )
+    if not size:
+        return np.empty(0, np.uint8)
+    return np.frombuffer(memoryview((ctypes.c_uint8 * size).from_address(address)), np.uint8)
 
 
 class _Block(NamedTuple):

@@ -122,6 +122,29 @@ def test_overlapping_updates(device):
         check(f, torch.randn(1 << 24 if device == "cuda" else 20_000, device=device))
 
 
+def test_assignments_that_cannot_all_be_in_place(device):
+    def f(a, b, c, d):
+        old = a.clone()
+        a.copy_(b)
+        b.copy_(old)
+        product = c @ c
+        c.copy_(product)
+        d.copy_(product.t())
+        return product
+
+    check(f, *(torch.randn(5, 5, device=device) for _ in range(3)), torch.randn(5, 12, device=device)[:, 1:11:2])
+
+
+def test_buffers_live_on_in_views_of_other_dtypes(device):
+    def f(x, w):
+        y = x @ w
+        halves, pairs = y.view(torch.int16)[1:, 1:], torch.view_as_complex(y.view(-1, 2))
+        z = (y.sin() @ w).half().repeat(1, 2) @ torch.ones(8, 8, dtype=torch.half, device=device)
+        return z, halves + 1, torch.view_as_real(pairs * 2j) + 1
+
+    check(f, *(torch.randint(-3, 4, (4, 4), device=device).float() for _ in range(2)), rtol=1e-2, atol=1e-2)
+
+
 @pytest.mark.gpu
 def test_an_update_allocates_nothing_on_a_gpu(device):
     arguments = torch.zeros(1 << 16, 256, device=device), torch.tensor([7], device=device)

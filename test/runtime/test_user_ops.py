@@ -163,10 +163,10 @@ def test_a_mutating_op_works_on_the_inputs_themselves(device, dynamic):
         return accumulate(total[:, 2], x, [counts[0], counts[2:]], 0.5)
 
     def arguments(offset):
-        total = torch.randn(40, device=device)[offset : offset + 30].view(6, 5)
+        total = torch.randn(50, device=device)[offset : offset + 30].view(6, 5)
         return total, torch.randn(6, device=device), torch.zeros(4, device=device)
 
-    (graph,) = check(f, *arguments(3), then=[arguments(7)], dynamic=dynamic).graphs
+    (graph,) = check(f, *arguments(10), then=[arguments(15)], dynamic=dynamic).graphs
     assert graph.launches == 0
     assert graph.library_calls == ["braze_test.clear.default", "braze_test.accumulate.default"]
 
