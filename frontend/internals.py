@@ -9,6 +9,7 @@ import sympy
 import torch
 from torch._decomp import get_decompositions
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch import config as functorch_config
 from torch._functorch import partitioners
 from torch._guards import TracingContext, detect_fake_mode
 from torch._higher_order_ops.auto_functionalize import try_use_slice
@@ -122,5 +123,6 @@ def _partitioner_ops(fusible: Collection[Any], recomputable: Collection[Any]) ->
 def min_cut_partition(
     joint: torch.fx.GraphModule, inputs: Any, fusible: Collection[Any], recomputable: Collection[Any], **settings: Any
 ) -> tuple[torch.fx.GraphModule, torch.fx.GraphModule]:
-    with _partitioner_ops(fusible, recomputable):
+    # Its own search for equal nodes imports all of Inductor, which adds a second to the first compile.
+    with _partitioner_ops(fusible, recomputable), functorch_config.patch(cse=False):
         return partitioners.min_cut_rematerialization_partition(joint, inputs, **settings)

@@ -12,8 +12,10 @@ from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from braze.frontend import internals
+from braze.frontend.call_kinds import draws_random
 from braze.frontend.rules import RULES
 from braze.frontend.statistics import NORM_STEPS, split_statistics
+from braze.frontend.traced import examples, storage
 
 aten = torch.ops.aten
 
@@ -27,6 +29,24 @@ _REDUCTIONS = {
     *(aten.sum, aten.mean, aten.prod, aten.amax, aten.amin, aten.max, aten.min, aten.argmax, aten.argmin),
     *(aten.var, aten.std, aten.logsumexp, aten.linalg_vector_norm, aten.any, aten.all),
 }
+
+
+def _merge_equal_nodes(graph: Graph) -> None:
+    """So that a value computed twice, such as autocast's copy of an activation, is saved once."""
+    returned = set(map(storage, examples(graph.output_node().args)))
+    first: dict[tuple[Any, ...], Node] = {}
+    for node in list(graph.nodes):
+        if internals.mutates(node.target):
+            first.clear()
+        pure = node.target in RULES and not draws_random(node.target) and "empty" not in str(node.target)
+        if (pure or node.target is operator.getitem) and returned.isdisjoint(
+            set(map(storage, examples(node))) - {None}
+        ):
+            tags = (node.meta.get(tag) for tag in ("partitioner_tag", "recompute", "ac_graph_id"))
+            twin = first.setdefault((node.target, repr((node.args, node.kwargs)), *tags), node)
+            if twin is not node:
+                node.replace_all_uses_with(twin)
+                graph.erase_node(node)
 
 
 def _elements(node: Node) -> int:
@@ -73,6 +93,7 @@ def _order_compared_sums(forward: Graph, backward: Graph) -> None:
 
 def partition(joint: GraphModule, inputs: Any, **settings: Any) -> tuple[GraphModule, GraphModule]:
     split_statistics(joint.graph)
+    _merge_equal_nodes(joint.graph)
     _recompute_large_reductions(joint.graph)
     _recompute_activated_norms(joint.graph)
     fusible = [internals.packet(target) for target in RULES]

@@ -147,6 +147,8 @@ def _repeat(b: Builder, d: Index, x: Tensor, counts: list[Size]) -> Index:
 
 @view("", "roll")
 def _roll(b: Builder, d: Index, x: Tensor, shifts: list[Size], dims: Sequence[int] = ()) -> Index:
+    if 0 in x.shape:
+        return d
     if not dims or not x.rank:
         position = expr.dot(d, TensorType.dense(x.shape, x.dtype).strides)
         return unravel((position - shifts[0]) % x.type.numel, x.shape)

@@ -115,7 +115,16 @@ def test_moving_elements_and_their_gradients(device):
             [F.pad(x, (2, 1), mode) for mode in ("constant", "reflect", "replicate")],
             F.pad(x, (-1, 2, 1, -2), value=3),
         )
-        moved = x.flip(0, 2), x.roll(2, 1), x.roll(-5), x.repeat(2, 1, 2, 1), x.tril(1), x.triu(), x.diag_embed()
+        moved = (
+            x.flip(0, 2),
+            x.roll(2, 1),
+            x.roll(-5),
+            x[:0].roll(1, 0),
+            x.repeat(2, 1, 2, 1),
+            x.tril(1),
+            x.triu(),
+            x.diag_embed(),
+        )
         joined = torch.cat([x, x[:, :1] * 2], 1), torch.stack([x, -x], -1)
         return padded, moved, joined, x[1, ::2] * 2, x.diagonal(1, 1, 2) * 2, x.unfold(2, 3, 2) * 2
 

@@ -36,6 +36,11 @@ def test_cross_entropy_saves_no_widened_logits(device):
     assert max(saved_besides_arguments(lambda x, t: F.cross_entropy(x.float(), t), x, target)) == 8
 
 
+def test_a_value_computed_twice_is_saved_once(device):
+    x, w, v = (torch.randn(8, 8, device=device, requires_grad=True) for _ in range(3))
+    assert saved_besides_arguments(lambda x, w, v: x.sin() @ w + x.sin() @ v, x, w, v) == [64]
+
+
 PAIRWISE = {
     "amax": lambda a, b: (a[:, None] - b).sum(-1).amax(-1),
     "min": lambda a, b: (a[:, None] - b).square().sum(-1).min(-1).values,
