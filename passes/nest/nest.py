@@ -130,8 +130,15 @@ class Nest:
         return node
 
     def simplify_mask(self, mask: Iterable[Size]) -> Mask:
-        terms = {self.facts.simplify(term) for term in mask}
+        terms = set(map(self._coarsest, mask))
         return tuple(sorted((term for term in terms if not self.facts.nonnegative(term)), key=str))
+
+    def _coarsest(self, term: Size) -> Size:
+        """`64*i + j - 64` has the sign of `i - 1` if `j` is below 64."""
+        term = self.facts.simplify(term)
+        unit = max((abs(scale) for monomial, scale in expr.terms_of(term).items() if monomial), default=1)
+        coarse = self.facts.simplify(term // unit)
+        return coarse if set(expr.atoms(coarse)) <= set(expr.atoms(term)) else term
 
     def constant(self, value: float, dtype: DType) -> Node:
         return self.node("constant", dtype, value=float(value) if dtype.is_float else int(value))

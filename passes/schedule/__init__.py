@@ -48,8 +48,6 @@ def kernel_us(kernel: Kernel, target: Target) -> float:
     # A scan carries its total from trip to trip, so no other loop may run inside its own.
     if any(node.op == "scan" and not bound.isdisjoint(node.free.difference(node.axes)) for node in nodes):
         return float("inf")
-    if any(n.op == "scan" and any(not s.free <= n.free for s in nodes) for n in nodes):
-        return float("inf")
     tensors = [value.type for value in (*kernel.args, *kernel.outputs) if isinstance(value.type, TensorType)]
     size = sum(kernel.nest.hint(tensor.numel) * tensor.dtype.itemsize for tensor in tensors)
     return launches_us(_typical(kernel, target), size)

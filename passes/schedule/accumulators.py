@@ -7,7 +7,7 @@ Besides the plain kinds, the scheduler uses four whose states are relative to ot
 
 - `first(x, position, extreme)`: the least position at which `x` is the extreme.
 - `peak(y)`: the maximum, kept finite.
-- `center(y, count)`: about the mean.
+- `center(y, count)`: a typical value, such as the mean of some of the elements.
 - `moment(weight, anchors..., lower moments...)`: the sum of `weight * exp(slope*(t - T)) * (y1 - Y1) * (y2 - Y2)`,
   where the capitals are peaks or centers, and any factor may be absent.
 """
@@ -118,6 +118,8 @@ class Merge(Generic[V]):
     ) -> None:
         self._ops, self._states, self._across = ops, states, across
         self._merged: dict[Node, V] = {}
+        # In a loop, a lane's center is its first element and stays there, so its moments never need moving.
+        self._running = not states[0].is_element and states[-1].is_element
 
     def __getitem__(self, node: Node) -> V:
         if node not in self._merged:
@@ -162,6 +164,10 @@ class Merge(Generic[V]):
         # Measured from one of the values, so that equal values have exactly that center, however large they are.
         ops, count, dtype = self._ops, node.args[1], node.dtype
         zero, lowest = ops.constant(0, dtype), ops.constant(-math.inf, dtype)
+        if self._running:
+            before, first = self._states[:2]
+            sample = first[node] if first.mask is None else ops.apply("select", first.mask, first[node], zero)
+            return ops.apply("select", ops.apply("gt", before[count], zero), before[node], sample)
 
         def counted(state: State[V]) -> V:
             if state.is_element:
@@ -194,6 +200,13 @@ class Merge(Generic[V]):
 
         def moved(state: State[V]) -> V:
             """The state's moment about the merged anchors, by the binomial theorem."""
+            if (
+                self._running
+                and not state.is_element
+                and all(anchor.kind == "center" for anchor in anchors)
+                and not exp
+            ):
+                return state[node]
             scale = []
             if tilt is not None:
                 gap = ops.apply("sub", state[tilt], self[tilt])

@@ -31,6 +31,9 @@ class Builder:
         return f"{stem}{self._names - 1}"
 
     def pure(self, op: Op) -> Value:
+        if op.name == "braze.select" and (known := op.operands[0].op) and known.name == "braze.constant":
+            chosen = op.operands[1 if known.attrs["value"] else 2]
+            return chosen if chosen.type == op.result.type else self.value("braze.convert", [chosen], op.result.type)
         key = op.name, tuple(op.operands), op.result.type, repr({**op.attrs, "name": None})
         found = self.scopes.find(key)
         if found is None and op.name == "loop.check":

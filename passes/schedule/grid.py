@@ -25,7 +25,7 @@ class Grid:
         self.tilings = dict(stage.plan.tilings)
         self.extents = stage.part.nest.axes
         self.lanes = lanes
-        self._facts = Facts(stage.part.nest.symbols, stage.part.situation.multiples)
+        self.facts = Facts(stage.part.nest.symbols, stage.part.situation.multiples)
         self.counts: dict[str, Size] = {}
         self.coordinates: dict[str, Size] = dict(first.coordinates) if first else {}
         used = {*stage.part.order, *stage.blocks.values()}
@@ -62,7 +62,7 @@ class Grid:
     def block(self, axis: str, number: Size) -> list[Position]:
         tiling, extent = self.tilings[axis], self.extents[axis]
         walked = tiling.loop or axis in self.coordinates
-        exact = walked and self._facts.divisor(extent) % tiling.block == 0 and (tiling.loop or tiling.programs is None)
+        exact = walked and self.facts.divisor(extent) % tiling.block == 0 and (tiling.loop or tiling.programs is None)
         if isinstance(extent, int) and extent and extent % tiling.block == 0:
             exact = True
         starts = [number * tiling.block + copy * tiling.tile for copy in range(tiling.unroll)]
@@ -72,6 +72,7 @@ class Grid:
         lane = f"{axis}_x{size}" if size > 1 else None
         if lane:
             self.lanes[lane] = size
+            self.facts.add_index(lane, size)
         index = start + expr.symbol(lane) if lane else start
         if end is None or (isinstance(room := end - start, int) and room >= size):
             return Position(index, (), lane)

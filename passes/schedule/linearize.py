@@ -83,6 +83,9 @@ class Linearizer:
             assert value.op is not None
             names[check.value] = expr.symbol(value.op.attrs["name"])
         mask = [expr.substitute(term, names) for term in node.mask]
+        mask = [term for term in mask if not self._grid.facts.nonnegative(term)]
+        if node.op == "test" and (not mask or any(self._grid.facts.nonnegative(-term - 1) for term in mask)):
+            return Op("braze.constant", [], [DType.BOOL], {"value": int(not mask)}, node.loc)
         if node.op in ("load", "store", "check"):
             mask += self._mask(node.free, point)
         operands = [self._buffers(node.buffer), *inputs] if node.buffer else inputs

@@ -22,6 +22,7 @@ HELD_NUMBERS = 80
 INNER_UNROLL = 4
 MOST_UNROLL = 32
 PROGRAMS_PER_PROCESSOR = 4
+MOST_COPIED = 12 << 20
 
 
 def _innermost(part: Part) -> set[str]:
@@ -58,6 +59,11 @@ def plan_pairwise(part: Part, may_split: bool) -> Plan | None:
         tilings[axis] = _unrolled(part, axis, MOST_UNROLL // copies, MOST_UNROLL // copies)
         copies *= tilings[axis].unroll
     per_thread = max(1, min(LANES_PER_THREAD, ACCUMULATORS // (2 * copies)))
+    # An operand too large to copy is read in place, a vector of its own fastest axis for each lane.
+    large = [a for a in part.accesses if a.bytes > MOST_COPIED and lane in a.strides and a.node.op == "load"]
+    vectors = {a.fastest for a in large} & innermost - part.ordered
+    if vectors:
+        per_thread, copies = 1, copies * part.vector
     tile = dict(constraints.tiles).get(lane) or min(
         power_above(extents[lane]), constraints.scaled(32 * MOST_WARPS * power_below(per_thread))
     )
@@ -81,6 +87,9 @@ def plan_pairwise(part: Part, may_split: bool) -> Plan | None:
             tilings[axis] = _unrolled(part, axis, 0, min(room, INNER_UNROLL))
         copies *= tilings[axis].unroll
     for axis in innermost:
+        if axis in vectors:
+            tilings[axis] = Tiling(part.vector, 2, loop=True)
+            continue
         tilings[axis] = _unrolled(part, axis, min(MOST_UNROLL, HELD_NUMBERS // copies), INNER_UNROLL)
 
     for axis in [*outer, lane] if may_split else []:

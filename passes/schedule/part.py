@@ -24,6 +24,7 @@ LONG = 1 << 20
 FEW_ROWS, MANY_ROWS, LONG_ROW = 32, 1 << 16, 4096
 # An access smaller than this part of the largest has no say in the layout.
 HEAVY_SHARE = 1 / 8
+MOST_CASES = 4
 
 
 @dataclass
@@ -96,6 +97,16 @@ class Part:
         axes = nest.axes_of(self.nodes)
         everywhere = [node.free for node in (*stores, *self.accumulations)]
         self.rows = {name for name in axes if name not in self.bound and all(name in free for free in everywhere)}
+        # Short axes that masks choose by. With a copy of the code for each value, the choice is made at compile time.
+        chosen = {
+            name
+            for node in self.nodes
+            for term in node.mask
+            if len(expr.symbols(term)) == 1
+            for name in expr.symbols(term)
+        }
+        self.cases = {name for name in chosen - self.scanned if nest.axes.get(name) in range(2, MOST_CASES + 1)}
+        self.rows -= self.cases
         spans = {node.free.union(node.axes) for node in self.nodes}
         self.spaces = [span for span in spans if not any(span < other for other in spans)]
         self.spaces.sort(key=sorted)
@@ -171,4 +182,6 @@ class Part:
             return FEW_ROWS if long and value < 8 * FEW_ROWS else MANY_ROWS
         bound = self.nest.facts.interval(extent)[1]
         longest = max(LONG, power_above(value)) if bound > LONG else power_above(int(bound))
+        if bound <= LONG_ROW // 2:
+            return longest
         return min(next((choice for choice in choices if value <= choice), longest), longest)

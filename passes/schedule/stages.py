@@ -14,12 +14,14 @@ from braze.passes.nest.nest import Nest, Node, reachable
 from braze.passes.schedule.accumulators import Merge, State, combine, identity, sources
 from braze.passes.schedule.one_pass import mergeable
 from braze.passes.schedule.pairwise import plan_pairwise
-from braze.passes.schedule.part import Part, Situation, connected
+from braze.passes.schedule.part import MOST_CASES, Part, Situation, connected
 from braze.passes.schedule.plan import Plan, Tiling, power_above
 from braze.passes.schedule.streaming import MOST_FINISHING, Streaming
 
 # Lanes further apart than this many bytes are worth copying side by side, if they are read many times.
 SECTOR = 32
+# The shortest piece of a concatenation that is worth code of its own.
+LEAST_PIECE = 16
 # From this length, a flat tensor is taken as whole vectors and a short tail.
 LEAST_TAILED = 1 << 16
 # Each round of splitting takes a launch, so a long chain of dependent reductions stops being split.
@@ -44,11 +46,31 @@ def stages(nest: Nest, situation: Situation, rounds: int = MOST_ROUNDS) -> Launc
     """The stages of each launch. Those of one launch run side by side."""
     launches: Launches = []
     for stores in connected(nest, nest.stores):
-        for own in _vectorized(reindexed(nest, stores, lambda new, name: new.axis(nest.axes[name])), situation):
+        for own in _vectorized(_by_cases(nest, stores), situation):
             for at, launch in enumerate(_planned(Part(own, own.stores, situation), rounds)):
                 launches += [[]] if at == len(launches) else []
                 launches[at] += launch
     return launches
+
+
+def _by_cases(nest: Nest, stores: list[Node]) -> Nest:
+    """The stores on axes of their own. An axis that masks cut into a few equal pieces becomes two."""
+    nodes = reachable(stores)
+    scanned = {name for node in nodes if node.op == "scan" for name in node.axes}
+    pieces = {name: extent for name, extent in nest.axes.items() if isinstance(extent, int) and name not in scanned}
+    for term in {term for node in nodes for term in node.mask}:
+        for name in expr.symbols(term) & pieces.keys():
+            slope, rest = expr.factor_out(term, name)
+            if slope in (1, -1) and isinstance(rest, int):
+                pieces[name] = math.gcd(pieces[name], -rest if slope == 1 else rest + 1)
+
+    def index(new: Nest, name: str) -> Size:
+        extent, piece = nest.axes[name], pieces.get(name, 0)
+        if piece >= LEAST_PIECE and extent // piece in range(2, MOST_CASES + 1):
+            return new.axis(extent // piece) * piece + new.axis(piece)
+        return new.axis(extent)
+
+    return reindexed(nest, stores, index)
 
 
 def _vectorized(nest: Nest, situation: Situation) -> list[Nest]:
@@ -131,7 +153,8 @@ def _transposed(part: Part, plan: Plan) -> tuple[list[Node], list[Node]]:
         load = access.node
         apart = access.strides.get(lane, 0) * load.dtype.itemsize > SECTOR
         size = math.prod(nest.hint(nest.axes[axis]) for axis in load.free)
-        if load.op == "load" and apart and not load.checks and size * SECTOR <= points:
+        by_vectors = any(axis == access.fastest and tiling.tile > 1 for axis, tiling in plan.tilings)
+        if load.op == "load" and apart and not load.checks and size * SECTOR <= points and not by_vectors:
             buffer, index = _scratch(nest, [axis for axis, _ in plan.tilings if axis in load.free], load.dtype)
             nest.loc = load.loc
             copies.append(nest.store(buffer, index, load))

@@ -28,7 +28,12 @@ LEAST_PROGRAMS = 2
 # The last program to arrive finishes a split reduction if that takes no more elements than this.
 MOST_FINISHING = 16384
 # Partial results may add this share to the traffic.
-PARTIAL_SHARE = 0.06
+PARTIAL_SHARE = 0.08
+# A loop that carries column partials is short of registers: it takes this many rows a trip, and a thread needs about
+# this many registers for itself and for each tensor that it reads.
+COLUMN_UNROLL = 2
+COLUMN_REGISTERS = 32
+REGISTER_FILE = 65536
 # The tiles of the `loop` and `split` strategies, small enough that small tensors take those paths too.
 FORCED_TILE = 16
 
@@ -44,6 +49,9 @@ class Streaming:
         self.tilings = dict(fixed or {})
         self.rows = part.rows if fixed is None else set(fixed)
         self.split: list[str] = []
+        # Reductions that keep a result for each element of a row, while others reduce that row or it is stored.
+        self.columns = [n for n in part.accumulations if n.op == "reduce" and n.free & part.leading - part.rows]
+        self.reads = len({access.node.buffer for access in part.heavy if access.node.op == "load"})
         self.limit = constraints.scaled(self._resident_limit())
         self.tile = constraints.scaled(self._tile_elements())
         if constraints.strategy in ("loop", "split") and fixed is None:
@@ -51,7 +59,7 @@ class Streaming:
         elif constraints.strategy == "resident":
             self.limit = MOST_LANES
         if fixed is None and constraints.strategy in (None, "split"):
-            self._choose_splits(part.ordered if may_split else part.bound)
+            self._choose_splits(part.cases | (part.ordered if may_split else part.bound))
         self.fits = all(self._held(space) <= self.limit for space in part.spaces)
         if constraints.strategy == "resident" and not self.fits:
             raise ValueError(f"the strategy 'resident' needs rows of at most {MOST_LANES} elements")
@@ -62,10 +70,9 @@ class Streaming:
         # A value that varies along an axis and needs a reduction over it makes a second pass.
         waiting = [*part.stores, *(node.args[0] for node in reductions)]
         again = any(r.op == "reduce" and n.free.intersection(r.axes) for n in waiting for r in reachable([n]))
-        columns = [node for node in reductions if node.free & part.leading & part.bound]
-        if not again and not columns:
+        if not again and not self.columns:
             return SINGLE_PASS_ROW if part.aligned else REDUCTION_TILE
-        kept = len({access.node.buffer for access in part.heavy if access.node.op == "load"}) + len(columns)
+        kept = self.reads + len(self.columns)
         wide = any(node.dtype.is_float and node.dtype.bits == 64 for node in part.nodes if node.free)
         return RESIDENT_ROW.get(max(kept, 1), SINGLE_PASS_ROW) // (2 if wide else 1)
 
@@ -162,26 +169,27 @@ class Streaming:
     def _tiling(self, axis: str) -> Tiling:
         part, extent = self.part, self.part.extents[axis]
         forced = dict(self.constraints.tiles).get(axis)
-        if axis in part.ordered:
-            return (
-                Tiling(1, extent)
-                if part.is_static(axis) and 0 < extent <= MOST_COPIES
-                else Tiling(1, LOOP_UNROLL, loop=True)
-            )
+        if axis in part.ordered | part.cases:
+            short = part.is_static(axis) and 0 < extent <= MOST_COPIES
+            return Tiling(1, extent) if short else Tiling(1, LOOP_UNROLL, loop=True)
         if not self._is_outer(axis) and self._fits_whole(axis):
             if not forced:
                 return self._whole(axis)
             if extent <= MOST_COPIES * forced and axis not in part.scanned:
                 return Tiling(forced, ceil_divide(extent, forced))
         beside = self._beside(axis)
-        room = max(self._least(axis), power_below(self.tile // beside))
         if axis in self.rows:
-            tile = forced or self._row_lanes(axis, room)
+            tile = forced or self._row_lanes(axis, max(self._least(axis), power_below(self.tile // beside)))
             return Tiling(tile, programs=1 if part.is_static(axis) and 0 < extent <= tile else None)
+        # Each lane has accumulators of its own, so a loop takes one vector a thread and unrolls for the rest.
+        lanes = self.tile // 2 if self.columns else self.tile * min(part.vector, 8) // 8
+        room = max(self._least(axis), power_below(lanes // beside))
         tile = forced or min(room, power_above(extent))
         if extent <= tile and not self._is_outer(axis) and extent:
             return Tiling(tile)
         unroll = min(LOOP_UNROLL, max(1, 4 * self.tile // (beside * tile)), ceil_divide(max(extent, 1), tile))
+        if self.columns and axis in self.split:
+            unroll = COLUMN_UNROLL if beside <= SINGLE_PASS_ROW else 1
         if self.split and not self.part.bound.issuperset(self.split) and axis not in part.bound:
             unroll = 1
         return Tiling(tile, 1 if axis in part.scanned else self.constraints.unroll or unroll, loop=True)
@@ -192,7 +200,7 @@ class Streaming:
         block = max(math.prod(self.tilings[a].block for a in space) for space in part.spaces)
         looped = any(tiling.loop for tiling in self.tilings.values())
         if looped:
-            warps = min(16, lanes // (32 * 8))
+            warps = min(16, lanes // (32 * (8 if self.columns else min(part.vector, 8))))
         elif part.accumulations:
             warps = max(block // (32 * 32), min(4, block // (32 * 16)))
         else:
@@ -206,6 +214,8 @@ class Streaming:
         part = self.part
         rows = math.prod(ceil_divide(part.extents[a], self.tilings[a].block) for a in self.rows)
         waves = min(8, 64 // warps)
+        if self.columns:
+            waves = min(waves, REGISTER_FILE // (32 * warps * COLUMN_REGISTERS * (1 + min(self.reads, 3))))
         cut = [node for node in part.accumulations if not set(node.axes).isdisjoint(self.split)]
         partial = sum(2 * node.dtype.itemsize * part.size(node.free - self.rows - set(self.split)) for node in cut)
         traffic = sum(access.bytes for access in part.accesses)

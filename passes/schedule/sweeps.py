@@ -18,6 +18,8 @@ class Sweep(NamedTuple):
 def sweeps(stage: Stage) -> dict[Node, Sweep]:
     """The sweep of each reduction and store that needs a loop."""
     looped = [axis for axis, tiling in stage.plan.tilings if tiling.loop]
+    # A scan carries one total from trip to trip, so its loop is the innermost.
+    looped.sort(key=stage.part.scanned.__contains__)
     nodes = stage.part.nodes
     levels: dict[tuple[str, ...], dict[Node, int]] = {}
     found = {}

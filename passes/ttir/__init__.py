@@ -36,17 +36,17 @@ class _Lowering:
         dtype = self.index if isinstance(key, str) else DType.F64 if key.dtype.is_float else DType.I64
         return Tile(Value(spelled(dtype)), frozenset(), spelled(dtype), dtype)
 
-    def _dispatch(self, parts: list[Op], parameters: dict[Value | str, Tile], program: Tile) -> list[Op]:
+    def _dispatch(self, parts: list[Op], parameters: dict[Value | str, Tile], program: Tile, warps: int) -> list[Op]:
         """Find a program's part by halving, so that none pays for a long list."""
         if len(parts) == 1:
-            return PartLowering(parts[0], parameters | {PROGRAM: program}, self._facts(), self.index).lower()
+            return PartLowering(parts[0], parameters | {PROGRAM: program}, self._facts(), self.index, warps).lower()
         tiles = Tiles({}, [])
         ops = Arithmetic(tiles)
         low, high = parts[: len(parts) // 2], parts[len(parts) // 2 :]
         sizes = Indices(tiles, self._facts(), self.index, {name: parameters[name] for name in self.names})
         middle = ops.convert(sizes.value(expr.total(part.attrs["programs"] for part in low)), DType.I32)
         below, rest = ops.apply("lt", program, middle), ops.apply("sub", program, middle)
-        branches = self._dispatch(low, parameters, program), self._dispatch(high, parameters, rest)
+        branches = self._dispatch(low, parameters, program, warps), self._dispatch(high, parameters, rest, warps)
         return [*tiles.scopes.open[0].ops, conditional(below, *branches)]
 
     def launch(self, grid: Op, name: str, misaligned: Collection[int]) -> Op:
@@ -56,7 +56,8 @@ class _Lowering:
         divisors = [ALIGNMENT if known else 1 for known in aligned]
         divisors += [alignment(self._facts().divisor(expr.symbol(symbol))) for symbol in self.names]
         number = Op("tt.get_program_id", [], ["i32"], {"axis": i32(0)})
-        body = self._dispatch(grid.regions[0].ops, parameters, Tile(number.result, frozenset(), "i32", DType.I32))
+        program = Tile(number.result, frozenset(), "i32", DType.I32)
+        body = self._dispatch(grid.regions[0].ops, parameters, program, grid.attrs["warps"])
         attrs = {
             "sym_name": name,
             "function_type": Raw(f"({', '.join(tile.element for tile in parameters.values())}) -> ()"),

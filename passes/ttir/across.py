@@ -29,8 +29,11 @@ def reduce(tiles: Tiles, kinds: Sequence[str], operands: Sequence[Tile], axes: S
     shape = operands[0].lanes
     lanes = shape.difference(axes)
     values, present = [tile.value for tile in operands], list(tiles.order)
+    # The fastest axis first, since most of it lies within each thread.
     # With no lanes left the results are scalars, so the axes of size 1 go too.
-    for lane in [name for name in tiles.order if name in axes] + [name for name in tiles.order if name not in shape]:
+    for lane in [name for name in tiles.order[::-1] if name in axes] + [
+        name for name in tiles.order if name not in shape
+    ]:
         if lane in axes or not lanes:
             attrs = {"axis": i32(present.index(lane))}
             present.remove(lane)

@@ -34,6 +34,25 @@ LIBDEVICE = {name: name for name in (*LIBM_UNARY, *LIBM_BINARY, "rsqrt", "trunc"
 # Halfway from the largest value of each 8-bit format to the next step. Only in the second does a tie round up.
 FP8_OVERFLOW = {DType.F8E4M3: 464.0, DType.F8E5M2: 61440.0}
 
+LEAST_SHARED = 64
+# Four quotients, from dividends ($4..), divisors ($8..) and their reciprocals ($12..). One step of correction by the
+# exact remainder rounds correctly unless something underflows or is not finite. Then a quotient is tiny (under 2^-60)
+# or NaN, and all four are divided in the ordinary way.
+SHARED_DIVISION = " ".join(
+    [
+        "{ .reg .pred quick; .reg .f32 t;",
+        *(
+            f"mul.rn.f32 ${at}, ${at + 4}, ${at + 12}; neg.f32 t, ${at + 8}; fma.rn.f32 t, ${at}, t, ${at + 4}; "
+            f"fma.rn.f32 ${at}, t, ${at + 12}, ${at}; abs.f32 t, ${at}; "
+            + ("setp.ge.and.f32 quick, t, 0f21800000, quick;" if at else "setp.ge.f32 quick, t, 0f21800000;")
+            for at in range(4)
+        ),
+        "@quick bra DONE;",
+        *(f"div.rn.f32 ${at}, ${at + 4}, ${at + 8};" for at in range(4)),
+        "DONE: }",
+    ]
+)
+
 PHILOX_ROUNDS = 10
 PHILOX_MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
 PHILOX_KEY_STEPS = 0x9E3779B9, 0xBB67AE85
@@ -73,6 +92,8 @@ class Arithmetic:
                 return self.apply("xor", *args, self.constant(-1, dtype))
             case "neg", _:
                 return self.apply("sub", self.constant(-0.0 if dtype.is_float else 0, dtype), *args)
+            case "div", DType.F32 if self._shares_divisor(*args):
+                return self._divide_by_shared(*args)
             case "div", _:
                 return each("tt.precise_divf" if dtype is DType.F32 else "arith.divf", *args)
             case "sqrt", DType.F32:
@@ -87,6 +108,21 @@ class Arithmetic:
                 return self.apply("div", self.constant(1, dtype), *args)
         symbol = f"__nv_{LIBDEVICE[op]}{'f' if dtype is DType.F32 else ''}"
         return each("tt.extern_elementwise", *args, libname="", libpath="", symbol=symbol, pure=True)
+
+    def _shares_divisor(self, a: Tile, b: Tile) -> bool:
+        """Whether each thread divides several neighbouring elements by one value."""
+        fastest = max(a.lanes, key=self._tiles.order.index, default=None)
+        return fastest is not None and fastest not in b.lanes and self._tiles.sizes[fastest] >= LEAST_SHARED
+
+    def _divide_by_shared(self, a: Tile, b: Tile) -> Tile:
+        """The correctly rounded quotient in a third of the instructions, where one divisor serves many elements."""
+        size = self.apply("abs", b)
+        low, high = (self.constant(2.0**power, DType.F32) for power in (-40, 100))
+        ordinary = self.apply("and", self.apply("ge", size, low), self.apply("le", size, high))
+        inverse = self._tiles.each("tt.precise_divf", self.constant(1, DType.F32), b)
+        inverse = self.apply("select", ordinary, inverse, self.constant(math.nan, DType.F32))
+        attrs = {"constraints": ",".join(["=&f"] * 4 + ["f"] * 12), "pure": True, "packed_element": i32(4)}
+        return self._tiles.each("tt.elementwise_inline_asm", a, b, inverse, asm_string=SHARED_DIVISION, **attrs)
 
     def _instruction(self, name: str, tile: Tile) -> Tile:
         text = f"{name}.approx.ftz.f32 $0, $1;"

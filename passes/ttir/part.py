@@ -1,6 +1,8 @@
 """Lowers the ops of one `loop.part`, each by a small rule."""
 
+import functools
 import itertools
+import math
 from collections.abc import Callable, Mapping
 
 from braze.dialects import expr
@@ -11,7 +13,7 @@ from braze.dialects.types import DType
 from braze.passes.scopes import without_dead
 from braze.passes.ttir import across
 from braze.passes.ttir.arithmetic import Arithmetic
-from braze.passes.ttir.indices import Indices
+from braze.passes.ttir.indices import ALIGNMENT, Indices
 from braze.passes.ttir.tiles import Tile, Tiles, i32, spelled, stored
 
 # Triton's numbers for atomic operations, memory orders, scopes and cache hints.
@@ -23,10 +25,12 @@ BYPASS_L1 = 3
 
 
 class PartLowering:
-    """`parameters` are the function's, by value or symbol. `first` is the part's first program in the launch."""
+    """`parameters` are the function's, by value or symbol, and the program's number within the part."""
 
-    def __init__(self, part: Op, parameters: Mapping[Value | str, Tile], facts: Facts, index: DType) -> None:
-        self._part = part
+    def __init__(
+        self, part: Op, parameters: Mapping[Value | str, Tile], facts: Facts, index: DType, warps: int
+    ) -> None:
+        self._part, self._threads = part, 32 * warps
         self._tiles = tiles = Tiles(part.attrs["lanes"], part.attrs["order"])
         self._ops = ops = Arithmetic(tiles)
         self._values = {key: tile for key, tile in parameters.items() if isinstance(key, Value)}
@@ -80,15 +84,21 @@ class PartLowering:
     def _address(self, op: Op) -> Tile:
         return self._tiles.offset(self._values[op.operands[0]], self._indices.value(op.attrs["index"]))
 
-    def _load(self, op: Op) -> Tile:
+    def _load(self, op: Op, along: frozenset[str] = frozenset()) -> Tile:
         dtype, mask = stored(op.result.dtype), self._mask(op)
-        operands, lanes = self._tiles.aligned([self._address(op), *filter(None, [mask])])
+        operands, lanes = self._tiles.aligned([self._address(op), *filter(None, [mask])], along)
         attrs = {"operandSegmentSizes": Raw(f"array<i32: 1, {len(operands) - 1}, 0>")}
         source = op.operands[0].op
         if source is not None and source.name == "loop.scratch" and self._tiles.scopes.depth([]):
             # Other processors wrote this during the launch, and their writes do not reach this one's L1.
             attrs["cache"] = i32(BYPASS_L1)
         value = self._tiles.pure("tt.load", operands, self._tiles.type(lanes, spelled(dtype)), attrs)
+        # Triton gives a load with an element for each thread a layout of its own. If that is less than a vector, every
+        # tile that the value meets is moved through shared memory. Loading it again at their shape is cheaper.
+        elements = math.prod(self._tiles.sizes[lane] for lane in lanes)
+        contiguous = any(expr.factor_out(op.attrs["index"], lane)[0] == 1 for lane in lanes)
+        if not along and contiguous and self._threads <= elements < self._threads * ALIGNMENT // dtype.itemsize:
+            self._tiles.remakes[value] = functools.partial(self._load, op)
         return Tile(value, lanes, spelled(dtype), dtype)
 
     def _store(self, op: Op) -> None:

@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from braze.dialects.graph import Op, Raw, Value
@@ -52,6 +52,8 @@ class Tiles:
     def __init__(self, lanes: Mapping[str, int], order: Sequence[str]) -> None:
         self.sizes, self.order = lanes, list(order)
         self.scopes = Scopes()
+        # Tiles to make again in a larger shape, where they would otherwise be broadcast to it.
+        self.remakes: dict[Value, Callable[[frozenset[str]], Tile]] = {}
 
     def type(self, lanes: Iterable[str], element: str, order: Sequence[str] | None = None) -> str:
         order = self.order if order is None else order
@@ -90,6 +92,8 @@ class Tiles:
         if tile.lanes == lanes:
             return tile
         assert tile.lanes < lanes, f"a tile along {sorted(tile.lanes)} cannot become one along {sorted(lanes)}"
+        if tile.value in self.remakes:
+            return self.remakes[tile.value](lanes)._replace(dtype=tile.dtype)
         value = self.pure("tt.broadcast" if tile.lanes else "tt.splat", [tile.value], self.type(lanes, tile.element))
         return tile._replace(value=value, lanes=lanes)
 
@@ -101,7 +105,10 @@ class Tiles:
         """An elementwise op. Its result has the last operand's type, unless `to` gives one."""
         dtype = to or tiles[-1].dtype
         operands, lanes = self.aligned(tiles)
-        return Tile(self.pure(name, operands, self.type(lanes, spelled(dtype)), attrs), lanes, spelled(dtype), dtype)
+        value = self.pure(name, operands, self.type(lanes, spelled(dtype)), attrs)
+        if any(operand in self.remakes for operand in operands):
+            self.remakes[value] = lambda more: self.each(name, *(self.spread(t, more) for t in tiles), to=to, **attrs)
+        return Tile(value, lanes, spelled(dtype), dtype)
 
     def offset(self, base: Tile, offset: Tile) -> Tile:
         operands, lanes = self.aligned([base, offset])

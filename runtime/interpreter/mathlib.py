@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from braze.passes.ttir.arithmetic import SHARED_DIVISION
 from braze.runtime.interpreter.formats import UNSIGNED, Array, round_to_odd
 
 Function = Callable[..., Any]
@@ -119,7 +120,15 @@ LIBDEVICE: dict[str, Function] = {
     "lgamma": _each(_lgamma),
 }
 
+
+def _shared_division(a: Array, b: Array, inverse: Array) -> Array:
+    rough = a * inverse
+    quotient = fma(fma(rough, -b, a).astype(a.dtype), inverse, rough).astype(a.dtype)
+    return np.where(np.abs(quotient) >= 2.0**-60, quotient, a / b)
+
+
 INLINE_ASM: dict[str, Function] = {
+    SHARED_DIVISION: _shared_division,
     "ex2.approx.ftz.f32 $0, $1;": _flushing(LIBDEVICE["exp2"]),
     "lg2.approx.ftz.f32 $0, $1;": _flushing(LIBDEVICE["log2"]),
     "rcp.approx.ftz.f32 $0, $1;": _flushing(np.reciprocal),

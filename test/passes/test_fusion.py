@@ -6,6 +6,8 @@ import torch.nn.functional as F
 from support import check, compile_afresh
 
 import braze
+from braze.dialects import text
+from braze.passes.variants import Variants
 
 
 def rms_norm(x, w):
@@ -99,6 +101,55 @@ def test_one_graph_serves_every_size_and_offset(device):
     odd = torch.randn(4 * 256 + 1, device=device)[1:].view(4, 256).detach()
     report = check(f, first, then=[(x,) for x in (*others, odd)], dynamic=True, strict=True, rtol=1e-4, atol=1e-5)
     assert len(report.graphs) == 1
+
+
+@pytest.mark.parametrize("exponents", ["ordinary", "any"])
+def test_division_by_a_row_value_is_exact(exponents, device):
+    rows = 16384 if device == "cuda" else 128
+
+    def floats(*shape):
+        bits = torch.randint(-(1 << 31), 1 << 31, shape, device=device).int()
+        # Mantissas of nearly all ones or zeros are the hardest to round.
+        bits[::3] |= 0x7FFFF0
+        bits[1::7] &= ~0x7FFFF0
+        return (bits & ~(0x7C << 24) | 0x3C << 24 if exponents == "ordinary" else bits).view(torch.float32)
+
+    x, y = floats(4096, rows).t().contiguous(), floats(rows, 1)
+    x[:, :4] = y[:4, 0] = torch.tensor([0.0, -0.0, float("inf"), float("nan")], device=device)
+    got, want = compile_afresh(torch.div)(x, y), x / y
+    assert torch.equal(got.isnan(), want.isnan())
+    assert torch.equal(got.nan_to_num(1).view(torch.int32), want.nan_to_num(1).view(torch.int32))
+
+
+def test_halves_of_a_row_are_computed_once(device):
+    def f(x, w, cos):
+        a, b = rms_norm(x, w).chunk(2, dim=-1)
+        return torch.cat((-b, a), dim=-1) * cos
+
+    args = (torch.randn(shape, device=device) for shape in ((40, 6, 128), (128,), (40, 1, 128)))
+    (graph,) = check(f, *args, strict=True).graphs
+    assert graph.launches == 1
+    assert "arith.select" not in graph.kernels[0].ttir
+
+
+def test_many_lengths_need_few_variants():
+    """Through a transformer block, forward and backward, without running it."""
+
+    def block(x, w, gain):
+        q, k, v = (F.layer_norm(x, gain.shape, gain) @ w).unflatten(-1, (3, 4, 16)).permute(1, 2, 0, 3)
+        scores = (q @ k.transpose(1, 2) / 4).softmax(-1)
+        return F.gelu(x + (scores @ v).transpose(0, 1).flatten(1))
+
+    x, w, gain = (torch.randn(shape, requires_grad=True) for shape in ((24, 64), (64, 192), (64,)))
+    torch._dynamo.mark_dynamic(x, 0)
+    with braze.explain() as report:
+        compile_afresh(block, dynamic=None, simulate="sm_90")(x, w, gain).sum().backward()
+    for graph in report.graphs:
+        module = text.parse(graph.stages["reuse-buffers"])
+        for kernel in module.kernels.values():
+            variants = Variants(module, kernel)
+            lengths = range(2, 2002, 10)
+            assert len({variants.choose(dict.fromkeys(module.symbols, n), frozenset()) for n in lengths}) <= 8
 
 
 @pytest.mark.gpu
