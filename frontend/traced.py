@@ -48,5 +48,5 @@ def repair_examples(graph: GraphModule) -> None:
             at = next(at for at, arg in enumerate(node.args) if isinstance(arg, OpOverload))
             op, *args = map_arg(node.args[at:], lambda arg: arg.meta["val"])
             kwargs = {name: value for name, value in node.kwargs.items() if name != "rng_state"}
-            with fake_mode(examples(list(graph.graph.nodes))):
+            with fake_mode(examples(node.args)):
                 node.meta["val"] = op(*args, **map_arg(kwargs, lambda arg: arg.meta["val"]))
