@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 # Multiprocessors of the usual card of each generation, for plans made without the card at hand.
 USUAL_PROCESSORS = {80: 108, 86: 84, 89: 128, 90: 132, 100: 148, 120: 170}
+# The bytes of a vector register in each kind of CPU.
+CPU_VECTORS = {"avx2": 32, "avx512": 64, "neon": 16, "generic": 16}
 
 
 @dataclass(frozen=True)
@@ -14,20 +16,61 @@ class Target:
     arch: str = "sm_90"
     processors: int = 132
 
-    warp_size = 32
-    vector_bytes = 16
     cache_bytes = 32 << 20
     launch_us = 2.0
     memory_bytes_per_us = 3.0e6
     cache_bytes_per_us = 8.0e6
     operations_per_us = 25.0e6
+    # What one trip of a loop waits for memory, when nothing else hides it.
+    trip_us = 0.3
+    # Whether a vector must start at a multiple of its size.
+    aligns_vectors = True
+    # Whether the last program to arrive at a counter may finish a split reduction.
+    has_counters = True
 
     @staticmethod
     def named(arch: str, processors: int | None = None) -> "Target":
+        if arch in CPU_VECTORS:
+            return Cpu(arch, processors or Cpu.processors)
         if not re.fullmatch(r"sm_\d{2,3}", arch):
-            raise ValueError(f"unknown target '{arch}': expected a GPU architecture such as sm_90")
+            expected = f"a GPU architecture such as sm_90, or one of {', '.join(CPU_VECTORS)}"
+            raise ValueError(f"unknown target '{arch}': expected {expected}")
         return Target(arch, processors or USUAL_PROCESSORS.get(int(arch[3:]), Target.processors))
 
     @property
     def capability(self) -> int:
         return int(self.arch[3:])
+
+    @property
+    def vector_bytes(self) -> int:
+        return 16
+
+    @property
+    def warp_size(self) -> int:
+        """The lanes that one instruction serves."""
+        return 32
+
+
+@dataclass(frozen=True)
+class Cpu(Target):
+    """A CPU. Plans are made for a usual number of cores, so that no result depends on how many threads run it."""
+
+    arch: str = "avx2"
+    processors: int = 8
+
+    # One core's own cache.
+    cache_bytes = 512 << 10
+    memory_bytes_per_us = 4.0e4
+    cache_bytes_per_us = 8.0e5
+    operations_per_us = 4.0e5
+    trip_us = 0.0
+    aligns_vectors = False
+    has_counters = False
+
+    @property
+    def vector_bytes(self) -> int:
+        return CPU_VECTORS[self.arch]
+
+    @property
+    def warp_size(self) -> int:
+        return self.vector_bytes // 4

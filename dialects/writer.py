@@ -91,7 +91,7 @@ class Writer:
             return
         for at, block in enumerate(op.regions):
             self._lines.append("}, {" if at else head + " ({")
-            self._block(block, keep_empty=not name.startswith("scf."))
+            self._block(block, keep_empty=not name.startswith(("scf.", "llvm.")))
         self._lines.append("}) " + tail)
 
     def _block(self, block: Block, keep_empty: bool) -> None:

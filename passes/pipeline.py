@@ -7,6 +7,7 @@ from braze.dialects.graph import Module
 from braze.passes.base import Pass
 from braze.passes.fusion import FuseElementwise, FuseIndependent, FuseReductions
 from braze.passes.host import Bufferize, OrderLaunches, ReuseBuffers
+from braze.passes.llvm import LowerToLLVM
 from braze.passes.print_facts import PrintFacts
 from braze.passes.schedule import Schedule
 from braze.passes.ttir import LowerToTTIR
@@ -14,7 +15,7 @@ from braze.passes.ttir import LowerToTTIR
 FUSION: tuple[Pass, ...] = (FuseElementwise(), FuseReductions(), FuseIndependent())
 HOST: tuple[Pass, ...] = (OrderLaunches(), Bufferize(), ReuseBuffers())
 # The executor does these for each signature of inputs, through `variants.py`.
-KERNELS: tuple[Pass, ...] = (Schedule(), LowerToTTIR())
+KERNELS: tuple[Pass, ...] = (Schedule(), LowerToLLVM(), LowerToTTIR())
 
 LEVELS = (FUSION, HOST, KERNELS)
 

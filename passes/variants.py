@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 from braze.dialects.expr import Size
 from braze.dialects.graph import Function, Module
 from braze.dialects.lowered import Lowered, describe, is_lowered, is_scheduled
+from braze.dialects.target import Cpu, Target
 from braze.dialects.types import TensorType
+from braze.passes import llvm, ttir
 from braze.passes.nest.kernel import Kernel
-from braze.passes.schedule import is_narrow
+from braze.passes.schedule import is_narrow, scheduled
 from braze.passes.schedule.part import Situation
 from braze.passes.schedule.plan import Constraints
 from braze.passes.schedule.stages import Launches, Stage, stages
-from braze.passes.schedule.write import scheduled
-from braze.passes.ttir import lowered
 
 __all__ = ["Constraints", "Variant", "Variants"]
 
@@ -48,8 +48,9 @@ def _signature(stage: Stage | None) -> Hashable:
 
 
 class Variants:
-    def __init__(self, module: Module, kernel: Function) -> None:
-        self._module, self._function = module, kernel
+    def __init__(self, module: Module, kernel: Function, target: Target | None = None) -> None:
+        """`target` is for a kernel that runs elsewhere than the rest of its module."""
+        self._module, self._function, self._target = module, kernel, target or module.target
         self._kernel = None if is_scheduled(kernel) else Kernel.read(kernel, module.symbols)
 
     def choose(
@@ -57,6 +58,7 @@ class Variants:
     ) -> Variant:
         """`misaligned` has the positions, among arguments and then results, of tensors that are off 16 bytes."""
         constraints = constraints or Constraints()
+        misaligned = misaligned if self._target.aligns_vectors else frozenset()
         kernel, name = self._kernel, self._function.name
         if kernel is None:
             if constraints != Constraints():
@@ -64,7 +66,8 @@ class Variants:
             if misaligned and is_lowered(self._function):
                 raise ValueError(f"kernel '{name}' is already lowered, for tensors that are aligned to 16 bytes")
             return Variant(misaligned=tuple(sorted(misaligned)))
-        situation = Situation(self._module.target, constraints, sizes, is_narrow(kernel, sizes))
+        situation = Situation(self._target, constraints, sizes, is_narrow(kernel, sizes))
+        situation.in_place = self._function.attrs.get("loop.in_place", False)
         launches = stages(kernel.nest, situation)
         plans = tuple(tuple(map(_signature, launch)) for launch in launches)
         multiples = tuple(sorted(situation.multiples.items(), key=str))
@@ -84,7 +87,9 @@ class Variants:
     def lower(self, variant: Variant) -> Lowered:
         function = self._function
         if self._kernel is not None:
-            function = scheduled(function, self._kernel, variant.launches, variant.narrow)
-        if not is_lowered(function):
-            function = lowered(function, self._module.symbols, dict(variant.multiples), variant.misaligned)
-        return describe(function)
+            function = scheduled(function, self._kernel, variant.launches, variant.narrow, self._target)
+        if is_lowered(function):
+            return describe(function)
+        if isinstance(self._target, Cpu):
+            return describe(llvm.lowered(function, self._module.symbols, self._target))
+        return describe(ttir.lowered(function, self._module.symbols, dict(variant.multiples), variant.misaligned))

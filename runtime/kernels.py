@@ -12,11 +12,13 @@ from braze.dialects import expr
 from braze.dialects.expr import Size
 from braze.dialects.graph import Module, Op
 from braze.dialects.lowered import Lowered, is_scheduled
+from braze.dialects.target import Cpu, Target
 from braze.dialects.types import DType, TensorType
 from braze.passes.host.footprint import typical_sizes
 from braze.passes.variants import Constraints, Variant, Variants
 from braze.runtime import autotune, binaries
 from braze.runtime.cache import Cache
+from braze.runtime.cpu import Processor, host_target
 from braze.runtime.device import Call, Device, Fit, Kernel, Launcher
 from braze.runtime.layouts import ALIGNMENT, extent_bytes
 from braze.runtime.triton_adapter import Binary
@@ -63,9 +65,16 @@ class KernelBank:
     def _device(self, name: str) -> Device:
         return self._device_of(self._module.kernels[name].attrs.get("loop.device"))
 
+    def _target(self, name: str) -> Target | None:
+        """The kernel's own, where it may differ from the module's."""
+        device = self._device(name)
+        if isinstance(device, Processor):
+            return host_target()
+        return Target.named(f"sm_{device.capability}") if isinstance(self._module.target, Cpu) else None
+
     def _variants_of(self, name: str) -> Variants:
         if name not in self._variants:
-            self._variants[name] = Variants(self._module, self._module.kernels[name])
+            self._variants[name] = Variants(self._module, self._module.kernels[name], self._target(name))
         return self._variants[name]
 
     def _build(self, name: str, variant: Variant) -> _Built:

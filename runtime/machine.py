@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from braze.dialects.graph import Module
-from braze.dialects.target import Target
+from braze.dialects.lowered import is_lowered, is_scheduled
+from braze.dialects.target import Cpu, Target
 from braze.dialects.types import TensorType
 from braze.runtime import torch_adapter
+from braze.runtime.cpu import Processor, host_target
 from braze.runtime.device import Device
 from braze.runtime.simulator import Shadow, Simulator
 
@@ -28,6 +30,12 @@ def _indexed(device: torch.device | str | int) -> torch.device:
     return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
 
 
+def runs_natively(module: Module, simulate: str | None) -> bool:
+    """Whether kernels on CPU tensors are the CPU's own. Those that are a GPU's run on the simulator."""
+    scheduled = any(map(is_scheduled, module.kernels.values()))
+    return simulate is None and scheduled and isinstance(module.target, Cpu)
+
+
 class Machine:
     """`device` is the program's own: that of every tensor whose type names none."""
 
@@ -40,10 +48,18 @@ class Machine:
         self._simulate = None if simulate is None else Target.named(simulate)
         self._gpus: dict[int, Gpu] = {}
         self.simulator: Simulator | None = None
+        self._processor = Processor() if runs_natively(module, simulate) else None
+        if isinstance(self._simulate, Cpu):
+            raise ValueError(f"the option 'simulate' takes a GPU architecture such as sm_90, not '{simulate}'")
+        if isinstance(module.target, Cpu) and any(map(is_scheduled, module.kernels.values())):
+            if self._processor is None or self.device.type != "cpu":
+                raise ValueError("the program is scheduled for a CPU, so it runs neither on a GPU nor under 'simulate'")
+            if module.target.arch != host_target().arch and any(map(is_lowered, module.kernels.values())):
+                raise ValueError(f"the program is lowered for {module.target.arch}, not for {host_target().arch}")
 
     def target(self) -> Target | None:
         if self.device.type != "cuda":
-            return self._simulate
+            return host_target() if self._processor else self._simulate
         properties = torch.cuda.get_device_properties(self.device)
         return Target(f"sm_{properties.major}{properties.minor}", properties.multi_processor_count)
 
@@ -65,6 +81,8 @@ class Machine:
             return self._gpus[device.index]
         if device.type != "cpu":
             raise ValueError(f"Braze runs kernels on the CPU and on CUDA GPUs, not on {device}")
+        if self._processor:
+            return self._processor
         if self.simulator is None:
             self.simulator = Simulator(self._simulate.capability if self._simulate else None)
         return self.simulator

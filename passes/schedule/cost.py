@@ -13,8 +13,6 @@ from braze.passes.schedule.sweeps import Sweep, sweeps
 
 # A second pass over the same bytes finds some of them in the cache.
 REREAD = 0.8
-# What one trip waits for memory, when nothing else hides it.
-TRIP_US = 0.3
 # Instructions, beside those of `ELEMENTWISE`. A reduction across lanes costs each thread its shuffles.
 INSTRUCTIONS = {"constant": 0, "number": 0, "load": 1, "store": 1, "philox": 20, "scan": 8, "check": 4}
 ACROSS_LANES = 24
@@ -92,7 +90,7 @@ class _Estimate:
             sum(moved.values()) / target.memory_bytes_per_us / min(1.0, 2 * busy),
             cached / target.cache_bytes_per_us / busy,
             work * self.programs / target.operations_per_us / busy,
-            TRIP_US * trips,
+            target.trip_us * trips,
         ]
         # The largest governs. The rest overlap with it, but not entirely.
         own = 0.9 * max(times) + 0.1 * sum(times)

@@ -39,6 +39,8 @@ class Situation:
     sizes: Mapping[str, int] | None = None
     narrow: bool = False
     multiples: dict[Size, int] = field(default_factory=dict)
+    # Whether a result may share its memory with an argument.
+    in_place: bool = False
 
     def value(self, size: Size, nest: Nest) -> int:
         """The size, or a bound on it, or else a long one."""
@@ -117,7 +119,7 @@ class Part:
         self.order = sorted(axes, key=self._typical_stride)
         self.leading = {access.fastest for access in self.heavy if access.fastest} | set(self.order[:1])
         self.vector = situation.target.vector_bytes // min(access.node.dtype.itemsize for access in self.heavy)
-        self.aligned = bool(axes) and self._is_aligned()
+        self.aligned = bool(axes) and (not situation.target.aligns_vectors or self._is_aligned())
         if self._has_long_odd_rows():
             self.rows.discard(self.order[0])
         self.extents = {name: self._planned_extent(name) for name in self.order if name not in self.rows}

@@ -8,10 +8,12 @@ from dataclasses import dataclass, field, replace
 from braze.dialects import expr
 from braze.dialects.expr import Size
 from braze.dialects.graph import Value
+from braze.dialects.target import Cpu
 from braze.dialects.types import DType, TensorType, contiguous_strides
 from braze.passes.nest.axes import normalized, reindexed
 from braze.passes.nest.nest import Nest, Node, reachable
 from braze.passes.schedule.accumulators import Merge, State, combine, identity, sources
+from braze.passes.schedule.cpu import CpuPlanner, staged
 from braze.passes.schedule.one_pass import mergeable
 from braze.passes.schedule.pairwise import plan_pairwise
 from braze.passes.schedule.part import MOST_CASES, Part, Situation, connected
@@ -107,14 +109,14 @@ def _scratch(nest: Nest, axes: list[str], dtype: DType) -> tuple[Value, Size]:
 
 def _planned(part: Part, rounds: int) -> Launches:
     nest, situation = part.nest, part.situation
-    launches: Launches = []
-    stores = part.stores
-    if plan := plan_pairwise(part, may_split=rounds > 0):
-        stores, copies = _transposed(part, plan)
-        if copies:
-            launches = stages(_alone(nest, copies), situation, 0)
+    if isinstance(situation.target, Cpu):
+        plan = CpuPlanner(part, may_split=rounds > 0).plan()
+        stores, copies = staged(part, plan)
+    elif pairwise := plan_pairwise(part, may_split=rounds > 0):
+        plan, (stores, copies) = pairwise, _transposed(part, pairwise)
     else:
-        plan = Streaming(part, may_split=rounds > 0).plan()
+        plan, stores, copies = Streaming(part, may_split=rounds > 0).plan(), part.stores, []
+    launches = stages(_alone(nest, copies), situation, 0) if copies else []
     tilings = dict(plan.tilings)
     stores = _mergeable(nest, stores, plan, situation)
     split = [axis for axis, tiling in plan.tilings if axis in part.bound and tiling.program_count(nest.axes[axis]) != 1]
@@ -126,7 +128,8 @@ def _planned(part: Part, rounds: int) -> Launches:
         return _cut_scan(part, stores, plan, split[0], str(blocks[split[0]]))
     now, later = _cut(part, stores, {axis: str(block) for axis, block in blocks.items()})
     first = Stage(Part(nest, now, situation), plan, counted)
-    first.finish = _finishing(first, Part(nest, later, situation), split)
+    if situation.target.has_counters:
+        first.finish = _finishing(first, Part(nest, later, situation), split)
     if first.finish:
         return [*launches, [first]]
     # Partial results are too few to be worth splitting again.

@@ -1,0 +1,185 @@
+"""Elementwise ops on a CPU's vectors, where they differ from a GPU's: narrow floats, extremes, division and maths."""
+
+import math
+
+from braze.dialects.elementwise import LIBM_BINARY, LIBM_UNARY
+from braze.dialects.graph import Value
+from braze.dialects.target import Target
+from braze.dialects.types import DType
+from braze.passes.llvm import maths
+from braze.passes.llvm.vectors import Vectors
+from braze.passes.ttir.arithmetic import FP8_OVERFLOW, Arithmetic
+from braze.passes.ttir.tiles import Tile
+
+NATIVE = {
+    "div": "arith.divf",
+    "neg": "arith.negf",
+    "sqrt": "math.sqrt",
+    "trunc": "math.trunc",
+    "round": "math.roundeven",
+    "copysign": "math.copysign",
+}
+# SLEEF names a function after its error in tenths of an ulp, which is 10 unless listed.
+SLEEF_SUFFIXES = {"erfc": "_u15", "hypot": "_u05", "fmod": "", "nextafter": ""}
+# The bits after the point, and the least normal number.
+FP8_FORMATS = {DType.F8E4M3: (3, 2.0**-6), DType.F8E5M2: (2, 2.0**-14)}
+UNSIGNED = {8: DType.U8, 16: DType.U16}
+
+
+def in_memory(dtype: DType) -> DType:
+    """The type of the bits that are loaded and stored."""
+    return UNSIGNED[dtype.bits] if dtype is DType.BOOL or dtype is not dtype.wide else dtype
+
+
+class VectorArithmetic(Arithmetic):
+    def __init__(self, vectors: Vectors, target: Target) -> None:
+        super().__init__(vectors)
+        self._vectors, self._target = vectors, target
+        self._numbers: set[Value] = set()
+        # The bits that a narrow float was read from. A copy then keeps every one, and converts nothing.
+        self._bits: dict[tuple[Value, DType], Tile] = {}
+
+    def constant(self, value: float, dtype: DType) -> Tile:
+        tile = super().constant(value, dtype)
+        if not math.isnan(value) and dtype not in FP8_FORMATS:
+            self._numbers.add(tile.value)
+        return tile
+
+    def of(self, op: str, *args: Tile | float) -> Tile:
+        """`apply`, with plain numbers in the type of the last tile."""
+        dtype = [arg for arg in args if isinstance(arg, Tile)][-1].dtype.wide
+        return self.apply(op, *(arg if isinstance(arg, Tile) else self.constant(arg, dtype) for arg in args))
+
+    def apply(self, op: str, *args: Tile) -> Tile:
+        dtype = args[-1].dtype.wide
+        if not dtype.is_float or op == "select":
+            return super().apply(op, *args)
+        args = tuple(self.convert(arg, dtype) for arg in args)
+        if op in NATIVE:
+            return self._vectors.each(NATIVE[op], *args)
+        if op in ("max", "min"):
+            return self._extreme("gt" if op == "max" else "lt", *args)
+        if op in ("rsqrt", "fast_recip"):
+            return self.of("div", 1, self.apply("sqrt", *args) if op == "rsqrt" else args[0])
+        if op == "erfinv":
+            return self.convert(maths.erfinv(self, self.convert(args[0], DType.F64)), dtype)
+        if dtype is DType.F32 and op in maths.SINGLE:
+            return maths.SINGLE[op](self, *args)
+        if op in (*LIBM_UNARY, *LIBM_BINARY, "rem", "fast_exp"):
+            return self._library({"rem": "fmod", "fast_exp": "exp"}.get(op, op), args)
+        return super().apply(op, *args)
+
+    def _extreme(self, test: str, a: Tile, b: Tile) -> Tile:
+        """One instruction, which passes on the second operand's NaN. `arith.maximumf` takes five, to order zeros."""
+        a, b = (b, a) if b.value in self._numbers else (a, b)
+        winner = self.apply("select", self.apply(test, a, b), a, b)
+        return winner if a.value in self._numbers else self.apply("select", self.apply("ne", a, a), a, winner)
+
+    def _library(self, name: str, args: tuple[Tile, ...]) -> Tile:
+        """Numbers take the vector function too, so that a value has the same bits wherever it is computed."""
+        vectors, dtype = self._vectors, args[0].dtype
+        lanes = frozenset().union(*(arg.lanes for arg in args))
+        width, native = vectors.width(lanes), self._target.vector_bytes // dtype.itemsize
+        own = lanes or vectors.of_width(1)
+        tiles = [vectors.spread(arg, own) for arg in args]
+        if self._target.arch == "generic":
+            symbol = name + "f" * (dtype is DType.F32)
+            results = [vectors.call(symbol, [vectors.element(tile, at) for tile in tiles]) for at in range(width)]
+            whole = vectors.joined([vectors.spread(result, vectors.of_width(1)) for result in results], own)
+        else:
+            symbol = f"Sleef_{name}{'f' if dtype is DType.F32 else 'd'}{native}{SLEEF_SUFFIXES.get(name, '_u10')}"
+            pieces = [[(start + at) % width for at in range(native)] for start in range(0, width, native)]
+            results = [vectors.call(symbol, [vectors.shuffle(tile, tile, picks) for tile in tiles]) for picks in pieces]
+            whole = vectors.joined(results, own if width >= native else results[0].lanes)
+            whole = whole if width >= native else vectors.shuffle(whole, whole, range(width), own)
+        return whole if lanes else vectors.element(whole, 0)
+
+    def divide(self, op: str, a: Tile, b: Tile) -> Tile:
+        """An integer `truncdiv` or `rem` that cannot trap, as it would on 0, and on the least number over -1."""
+        traps = self.of("eq", b, 0)
+        if b.dtype.kind != "signed":
+            return self.apply(op, a, self.of("select", traps, 1, b))
+        negates = self.of("eq", b, -1)
+        result = self.apply(op, a, self.of("select", self.apply("or", traps, negates), 1, b))
+        return result if op == "rem" else self.apply("select", negates, self.apply("neg", a), result)
+
+    def bitcast(self, tile: Tile, dtype: DType) -> Tile:
+        if tile.dtype is not tile.dtype.wide:
+            tile = self.encoded(tile)
+        if dtype is not dtype.wide:
+            return self.decoded(tile._replace(dtype=in_memory(dtype)), dtype)
+        if tile.dtype.is_float == dtype.is_float:
+            return tile._replace(dtype=dtype)
+        return self._vectors.each("arith.bitcast", tile, to=dtype)
+
+    def convert(self, tile: Tile, to: DType) -> Tile:
+        if tile.dtype is to:
+            return tile
+        tile = tile._replace(dtype=tile.dtype.wide)
+        converted = super().convert(tile, to)
+        # To LLVM a float out of range gives poison, which a branch or an address must never see.
+        return self._vectors.each("llvm.freeze", converted) if tile.dtype.is_float and not to.is_float else converted
+
+    def _narrowed(self, tile: Tile, to: DType) -> Tile:
+        x, of = self.convert(tile, DType.F32), self.of
+        if to is DType.F16:
+            return self.decoded(self._half_bits(x), to)
+        bits = self.bitcast(x, DType.U32)
+        if to is DType.BF16:
+            up = of("add", of("add", bits, 0x7FFF), of("and", of("shr", bits, 16), 1))
+            rounded = of("and", of("select", of("ne", x, x), 0x7FC00000, up), 0xFFFF0000)
+            return self.bitcast(rounded, DType.F32)._replace(dtype=to)
+        # Adding a number whose last bit is worth the format's own makes the hardware round.
+        digits, least = FP8_FORMATS[to]
+        size, power = of("abs", x), self.bitcast(of("and", bits, 0x7F800000), DType.F32)
+        large = of("mul", of("max", power, least), 2.0 ** (23 - digits))
+        over = of("gt" if to is DType.F8E4M3 else "ge", size, FP8_OVERFLOW[to])
+        size = of(
+            "select", over, math.nan if to is DType.F8E4M3 else math.inf, of("sub", of("add", size, large), large)
+        )
+        return of("copysign", size, x)._replace(dtype=to)
+
+    def _half_bits(self, x: Tile) -> Tile:
+        vectors = self._vectors
+        half = vectors.pure("llvm.fptrunc", [x.value], vectors.type(x.lanes, "f16"))
+        return vectors.made("llvm.bitcast", [half], x.lanes, DType.U16)
+
+    def _from_half(self, bits: Tile) -> Tile:
+        vectors = self._vectors
+        half = vectors.pure("llvm.bitcast", [bits.value], vectors.type(bits.lanes, "f16"))
+        return vectors.made("llvm.fpext", [half], bits.lanes, DType.F32)
+
+    def decoded(self, bits: Tile, dtype: DType) -> Tile:
+        """The value of what was loaded."""
+        of = self.of
+        if dtype is dtype.wide:
+            return self.convert(bits, dtype)
+        if dtype is DType.BF16:
+            value = self.bitcast(of("shl", self.convert(bits, DType.U32), 16), DType.F32)
+        elif dtype is DType.F8E4M3:
+            wide = self.convert(bits, DType.U16)
+            size = of("and", wide, 0x7F)
+            half = of("select", of("eq", size, 0x7F), 0x7E00, of("shl", size, 7))
+            value = of("mul", self._from_half(of("or", half, of("shl", of("and", wide, 0x80), 8))), 256)
+        else:
+            value = self._from_half(bits if dtype is DType.F16 else of("shl", self.convert(bits, DType.U16), 8))
+        self._bits[value.value, dtype] = bits
+        return value._replace(dtype=dtype)
+
+    def encoded(self, tile: Tile) -> Tile:
+        """What to store."""
+        dtype, of = tile.dtype, self.of
+        if dtype is dtype.wide:
+            return self.convert(tile, in_memory(dtype))
+        if (tile.value, dtype) in self._bits:
+            return self._bits[tile.value, dtype]
+        x = self.convert(tile, DType.F32)
+        if dtype is DType.BF16:
+            bits = of("shr", self.bitcast(x, DType.U32), 16)
+        elif dtype is DType.F8E4M3:
+            half = self._half_bits(of("mul", x, 1 / 256))
+            size = of("min", of("shr", of("and", half, 0x7FFF), 7), 0x7F)
+            bits = of("or", size, of("and", of("shr", half, 8), 0x80))
+        else:
+            bits = self._half_bits(x) if dtype is DType.F16 else of("shr", self._half_bits(x), 8)
+        return self.convert(bits, in_memory(dtype))

@@ -1,0 +1,276 @@
+"""Plans for a CPU. A tile is a vector or two, and a program is one turn of a loop that the threads share."""
+
+import math
+from dataclasses import dataclass, replace
+
+from braze.dialects import expr
+from braze.dialects.expr import Size
+from braze.dialects.graph import Value
+from braze.dialects.types import TensorType, contiguous_strides
+from braze.passes.nest.nest import Node, reachable
+from braze.passes.schedule.cpu_lanes import lane_axes
+from braze.passes.schedule.part import Part
+from braze.passes.schedule.plan import Plan, Tiling, ceil_divide, power_above, power_below
+
+# Elements of one program: of pointwise work, and at least of a split reduction.
+POINTWISE_CHUNK, SPLIT_CHUNK = 8192, 32768
+# The side of a transposed block. Its cache lines are all used before they are evicted.
+TRANSPOSED_SIDE = 64
+# With fewer programs than this, long rows are split; into at most this many each.
+LEAST_PROGRAMS, MOST_SPLIT = 16, 256
+# Elements that a split program reads for each partial result that it writes.
+PARTIAL_RATIO = 32
+# A reduction that walks rows at least this many bytes apart takes few enough at a time for the prefetcher to follow.
+FAR_ROWS = 2048
+# The longest row that a program walks several times, from its cache.
+CACHED_ROW = 32768
+# Copies of the code: of a short axis taken whole, of a loop's body, and of results that share one costly value.
+SHORT_AXIS, UNROLL, SHARING = 8, 4, 16
+# Copies stop at about this many nodes, which keeps LLVM quick.
+MOST_NODES = 160
+# Work is pairwise from this many points for each element that it loads.
+LEAST_REUSE = 8
+# A float sum takes this many trips before it adds their total to the level above.
+CASCADE = 32
+# Rows of a copy are padded by this many elements, or a power of two would put them all in one set of the cache.
+PADDING = 16
+
+
+@dataclass(frozen=True)
+class Loop(Tiling):
+    """A loop over whole blocks, with no mask, and then one over the tiles that are left."""
+
+    loop: bool = True
+    # With `programs` None, the most blocks of one program.
+    trips: int = 1
+    # Levels of partial sums above the innermost.
+    levels: int = 0
+    # If the row stays in the cache, a bound on its length.
+    cached: int = 0
+    # Whether elements join a running result one by one. Otherwise a trip's own are merged first.
+    chained: bool = False
+
+    @property
+    def resident(self) -> bool:
+        return self.cached > 0
+
+    def program_count(self, extent: Size) -> Size:
+        if self.programs is None:
+            return expr.ceil_divide(extent, self.block * self.trips)
+        return super().program_count(extent)
+
+
+class CpuPlanner:
+    def __init__(self, part: Part, may_split: bool) -> None:
+        self.part, self.may_split = part, may_split
+        self.constraints = part.situation.constraints
+        double = any(node.dtype.is_float and node.dtype.bits == 64 for node in part.nodes if node.free)
+        self.width = part.situation.target.vector_bytes // (8 if double else 4)
+        self.lanes = lane_axes(part, self.width)
+        self.space = max(part.spaces, key=part.size)
+        loaded = max((part.size(a.node.free) for a in part.accesses if a.node.op == "load"), default=math.inf)
+        self.pairwise = bool(part.accumulations) and part.size(self.space) >= LEAST_REUSE * loaded
+        self.tilings = {axis: Tiling(1, part.extents[axis]) for axis in sorted(part.cases)}
+
+    def plan(self) -> Plan:
+        part = self.part
+        if not part.accumulations and part.rows | part.cases == set(part.order):
+            self._pointwise()
+        else:
+            self._accumulating()
+        # A scan carries its total from trip to trip, so its loop is the innermost.
+        order = sorted(part.order[::-1], key=part.scanned.__contains__)
+        return Plan(tuple((axis, self.tilings[axis]) for axis in order), warps=1)
+
+    def _tile(self, axis: str, vectors: int = 2) -> int:
+        if axis not in self.lanes:
+            return 1
+        usual = min(vectors * self.width, power_above(self.part.extents[axis]))
+        return dict(self.constraints.tiles).get(axis, usual)
+
+    def _room(self, axis: str) -> int:
+        """How many copies the axis may have, beside those of the axes that are planned already."""
+        copies = (
+            math.prod(self.tilings[other].unroll for other in span if other in self.tilings)
+            for node in self.part.nodes
+            if axis in (span := node.free.union(node.axes))
+        )
+        return max(1, MOST_NODES // sum(copies))
+
+    def _is_short(self, axis: str, most: int, tile: int = 1) -> bool:
+        return self.part.is_static(axis) and 0 < self.part.extents[axis] <= most * tile
+
+    def _pointwise(self) -> None:
+        part, room = self.part, POINTWISE_CHUNK
+        if across := self._transposed():
+            trips = TRANSPOSED_SIDE // self.width
+            self.tilings[self.lanes[0]] = Loop(self.width, programs=None, trips=trips)
+            self.tilings[across] = Loop(1, self.width, programs=None, trips=trips)
+            room = 1
+        for axis in (axis for axis in part.order if axis not in self.tilings):
+            tile, extent = self._tile(axis), part.extents[axis]
+            if self._is_short(axis, 1 if axis in self.lanes else min(UNROLL, self._room(axis)), tile):
+                self.tilings[axis] = Tiling(tile, ceil_divide(extent, tile))
+            elif room >= 2 * tile:
+                self.tilings[axis] = Loop(tile, self.constraints.unroll or 1, programs=None, trips=room // tile)
+            else:
+                self.tilings[axis] = Tiling(tile, programs=None)
+            room = room // max(extent, 1) if part.is_static(axis) else 1
+
+    def _transposed(self) -> str | None:
+        """The axis along which a large operand is contiguous, if that is not the lanes' and squares of both fit."""
+        part = self.part
+        if not self.lanes or self.constraints.tiles or part.extents[self.lanes[0]] < self.width:
+            return None
+        for access in part.heavy:
+            across = access.fastest
+            crossed = access.strides.get(self.lanes[0], 0) > 1 and not access.node.checks
+            if crossed and across and access.strides[across] == 1 and part.extents[across] >= self.width:
+                return across if across not in self.tilings and self._room(across) * 4 >= self.width else None
+        return None
+
+    def _accumulating(self) -> None:
+        part = self.part
+        others = [axis for axis in part.order if axis not in self.lanes and axis not in self.tilings]
+        # Each trip along such an axis would compute a pair's value again.
+        sharing = [axis for axis in others if self.pairwise and axis not in part.rows | part.bound | part.scanned]
+        for axis in sharing:
+            copies = max(1, SHARING // math.prod(tiling.unroll for tiling in self.tilings.values()))
+            whole = self._is_short(axis, copies)
+            self.tilings[axis] = Tiling(1, part.extents[axis]) if whole else Loop(1, copies)
+        for axis in self.lanes:
+            self.tilings[axis] = self._along_lanes(axis, 1 if sharing or axis in part.scanned else 2)
+        if not sharing and (blocked := self._blocked()):
+            unroll = min(UNROLL, power_below(part.extents[blocked]))
+            self.tilings[blocked] = Tiling(1, unroll, programs=None) if blocked in part.rows else Loop(1, unroll)
+        for axis in (axis for axis in others if axis not in self.tilings):
+            self.tilings[axis] = Tiling(programs=None) if axis in part.rows else self._inner(axis)
+        split = self._split()
+        for axis, tiling in self.tilings.items():
+            if isinstance(tiling, Loop):
+                cached = 0 if split else self._cached(axis, tiling)
+                self.tilings[axis] = replace(tiling, levels=self._levels(axis, tiling), cached=cached)
+
+    def _along_lanes(self, axis: str, vectors: int) -> Tiling:
+        part, tile = self.part, self._tile(axis, vectors)
+        tiles = ceil_divide(part.extents[axis], tile)
+        if axis in part.scanned:
+            return Tiling(tile) if self._is_short(axis, 1, tile) else Loop(tile)
+        unroll = 1 if self.pairwise else power_below(min(UNROLL, self._room(axis) // 2))
+        if axis in part.rows:
+            return Tiling(tile, max(1, min(unroll, tiles)), programs=None)
+        if self._is_short(axis, unroll, tile) and self.constraints.strategy not in ("loop", "split"):
+            return Tiling(tile, tiles)
+        return Loop(tile, self.constraints.unroll or unroll)
+
+    def _blocked(self) -> str | None:
+        """The axis whose copies share each vector that pairwise work loads."""
+        part = self.part
+        lanes = [axis for axis in self.lanes if axis in self.space]
+        if not self.pairwise or not lanes or part.scanned:
+            return None
+        vectors = [access.node.free for access in part.accesses if access.node.op == "load"]
+        shared = max((free for free in vectors if lanes[0] in free), key=part.size, default=self.space)
+        return max(sorted(self.space - shared - part.ordered - part.cases), key=part.extents.__getitem__, default=None)
+
+    def _inner(self, axis: str) -> Tiling:
+        part, room = self.part, self._room(axis)
+        if axis in part.scanned:
+            return Loop()
+        if self._is_short(axis, min(SHORT_AXIS, 2 * room)) and self.constraints.strategy not in ("loop", "split"):
+            return Tiling(1, part.extents[axis])
+        # Copies help only the innermost loop of a reduction.
+        looped = {other for other, tiling in self.tilings.items() if tiling.loop}
+        innermost = any(axis in node.axes and looped.isdisjoint(node.axes) for node in part.accumulations)
+        unroll = power_below(min(UNROLL, room)) if innermost and (self.pairwise or not looped) else 1
+        return Loop(1, self.constraints.unroll or unroll, chained=axis in part.ordered or self.pairwise)
+
+    def _split(self) -> bool:
+        """Share out the slowest loop that can be, where rows are few or a reduction walks down columns."""
+        part, strategy = self.part, self.constraints.strategy
+        if strategy not in (None, "split") or part.scanned:
+            return False
+        actual = (
+            part.situation.value(part.nest.axes[axis], part.nest) / self.tilings[axis].block for axis in part.rows
+        )
+        programs = math.prod(map(math.ceil, actual))
+        work = part.size(self.space - part.rows) * math.prod(self.tilings[axis].block for axis in part.rows)
+        heaviest, split = part.heavy[0], False
+        for axis in part.order[::-1]:
+            tiling = self.tilings[axis]
+            fixed = axis in part.ordered or (axis in part.bound and not self.may_split)
+            if fixed or axis not in self.space or not isinstance(tiling, Loop):
+                continue
+            results = [node.free for node in part.accumulations if axis in node.axes]
+            partial = max(map(part.size, results), default=0)
+            most = min(MOST_SPLIT, part.size(self.space) // max(PARTIAL_RATIO * partial, 1))
+            far = heaviest.strides.get(axis, 0) * heaviest.node.dtype.itemsize >= FAR_ROWS
+            columns = far and not self.pairwise and any(not free.isdisjoint(self.lanes) for free in results)
+            if strategy == "split":
+                count = 1 if split else self.constraints.programs or 2
+            elif columns and heaviest.bytes > 4 * part.situation.target.cache_bytes:
+                count = most
+            else:
+                count = min(most, work // SPLIT_CHUNK) if programs < LEAST_PROGRAMS else 1
+            if count > 1:
+                blocks = ceil_divide(part.extents[axis], tiling.block)
+                if part.is_static(axis):
+                    count = ceil_divide(blocks, ceil_divide(blocks, count)) if blocks else 1
+                elif strategy is None:
+                    count = LEAST_PROGRAMS if count < MOST_SPLIT else MOST_SPLIT
+                self.tilings[axis] = replace(tiling, programs=count)
+                programs, work, split = programs * count, work // count, split or count > 1
+        return split
+
+    def _levels(self, axis: str, tiling: Loop) -> int:
+        part = self.part
+        sums = any(n.kind == "sum" and n.dtype.is_float and axis in n.axes for n in part.accumulations)
+        if not sums or axis in part.ordered | part.scanned:
+            return 0
+        trips = part.extents[axis] // (tiling.block * (tiling.programs or 1))
+        return (trips > 2 * CASCADE or not part.is_static(axis)) + (trips > 4 * CASCADE**2)
+
+    def _cached(self, axis: str, tiling: Loop) -> int:
+        part = self.part
+        held = part.size(self.space - part.rows) * math.prod(self.tilings[row].block for row in part.rows)
+        if self.pairwise or self.constraints.strategy == "loop" or part.extents[axis] > CACHED_ROW:
+            return 0
+        if held * part.heavy[0].node.dtype.itemsize > part.situation.target.cache_bytes // 2:
+            return 0
+        return ceil_divide(part.extents[axis] if part.is_static(axis) else CACHED_ROW, tiling.tile) * tiling.tile
+
+
+def _read_after_writing(part: Part, plan: Plan) -> set[Node]:
+    """Loads that a result may overwrite, and that a reduction would then read again on another trip."""
+
+    def loops(node: Node) -> tuple[str, ...]:
+        return tuple(axis for axis, tiling in plan.tilings if tiling.loop and axis in node.free)
+
+    found = set()
+    for reduction in (node for node in part.accumulations if node.op == "reduce" and loops(node)):
+        loads = [node for node in reachable([reduction]) if node.op == "load"]
+        for store in part.stores:
+            if any(loops(store)[: len(loops(node))] != loops(node) for node in (reduction, *part.stores)):
+                found |= {load for load in loads if load.index == store.index}
+    return found
+
+
+def staged(part: Part, plan: Plan) -> tuple[list[Node], list[Node]]:
+    """The stores, reading copies where lanes are far apart and read often; and the stores that make those copies."""
+    nest, given, copies = part.nest, {}, []
+    lanes = {axis for axis, tiling in plan.tilings if tiling.tile > 1}
+    points = max(math.prod(nest.hint(nest.axes[axis]) for axis in space) for space in part.spaces)
+    overwritten = _read_after_writing(part, plan) if part.situation.in_place else set()
+    for access in (access for access in part.accesses if access.node.op == "load"):
+        load = access.node
+        apart = any(access.strides.get(lane, 0) > 1 for lane in lanes) and not load.checks
+        often = math.prod(nest.hint(nest.axes[axis]) for axis in load.free) * LEAST_REUSE <= points
+        if load in overwritten or (apart and often and points > POINTWISE_CHUNK):
+            axes = sorted((axis for axis, _ in plan.tilings if axis in load.free), key=lanes.__contains__)
+            shape = [nest.axes[axis] + PADDING * (axis == axes[-1]) for axis in axes]
+            buffer = Value(TensorType.dense(shape, load.dtype))
+            index = expr.dot(map(expr.symbol, axes), contiguous_strides(shape))
+            nest.loc = load.loc
+            copies.append(nest.store(buffer, index, load))
+            given[load] = nest.load(buffer, index)
+    return nest.copy(part.stores, given=given), copies

@@ -1,0 +1,90 @@
+"""Runs kernels natively on the CPU."""
+
+import ctypes
+import struct
+
+import torch
+
+from braze.dialects.types import DType
+from braze.passes.llvm import BAD_INDEX, WORK
+from braze.runtime import torch_adapter
+from braze.runtime.cache import Cache, default_folder
+from braze.runtime.cpu import code, threads
+from braze.runtime.cpu.host import host_target
+from braze.runtime.device import Call, Fit, Kernel, Launcher
+
+__all__ = ["BadIndex", "Processor", "host_target"]
+
+# Instructions that are worth waking the pool for: about 10 us of work.
+LEAST_PARALLEL = 40_000
+SCRATCH_ALIGNMENT = 64
+# Scratch up to this size is kept between calls. More comes from the allocator each time.
+KEPT_SCRATCH_BYTES = 256 << 10
+
+_Work = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
+
+
+class BadIndex(IndexError, RuntimeError):
+    """An index is out of range. Eager raises an `IndexError` in some ops, and a `RuntimeError` in others."""
+
+
+class Processor:
+    capability: int | None = None
+
+    def __init__(self) -> None:
+        self._cache = Cache(default_folder())
+        self._loaded: dict[str, code.Code] = {}
+
+    def _code(self, kernel: Kernel) -> code.Code:
+        if kernel.ttir not in self._loaded:
+            self._loaded[kernel.ttir] = code.load(kernel.ttir, (kernel.name, kernel.name + WORK), self._cache)
+        return self._loaded[kernel.ttir]
+
+    def fit(self, kernel: Kernel) -> Fit:
+        self._code(kernel)
+        return Fit()
+
+    def launcher(self, call: Call) -> Launcher:
+        count = len(call.operands)
+        parameters = (ctypes.c_int64 * (count + len(call.scratch) + len(call.symbols)))()
+        parameters[count + len(call.scratch) :] = [value for value, _ in call.symbols]
+        formats = ("d" if isinstance(kind, DType) and kind.is_float else "q" for kind in call.operands)
+        pack = struct.Struct("=" + "".join(formats)).pack_into
+        steps = []
+        for kernel, programs in call.launches:
+            entry, work = self._code(kernel).addresses
+            parallel = programs > 1 and _Work(work)(parameters) >= LEAST_PARALLEL
+            steps.append(threads.starter(entry, parameters, programs, parallel, self._cache))
+
+        def launch(*operands: int | float) -> None:
+            pack(parameters, 0, *operands)
+            for step in steps:
+                if errors := step():
+                    # `self` is named here so that the code lives as long as the launcher.
+                    raise self._error(errors, call)
+
+        return _with_scratch(call, launch, parameters) if call.scratch else launch
+
+    def _error(self, errors: int, call: Call) -> Exception:
+        if errors & BAD_INDEX:
+            return BadIndex(f"index out of bounds, in Braze's kernel {call.launches[0][0].name}")
+        return RuntimeError("ZeroDivisionError")
+
+
+def _with_scratch(call: Call, launch: Launcher, parameters: "ctypes.Array[ctypes.c_int64]") -> Launcher:
+    offsets, total = [], 0
+    for size, _ in call.scratch:
+        offsets.append(total)
+        total += size + -size % SCRATCH_ALIGNMENT
+    kept: list[torch.Tensor] = []
+
+    def launch_with_scratch(*operands: int | float) -> None:
+        if not kept:
+            memory = torch_adapter.empty_cpu((total,), (1,), torch.uint8)
+            start = memory.data_ptr()
+            parameters[len(operands) : len(operands) + len(offsets)] = [start + offset for offset in offsets]
+            if total <= KEPT_SCRATCH_BYTES:
+                kept.append(memory)
+        launch(*operands)
+
+    return launch_with_scratch

@@ -1,0 +1,77 @@
+"""From MLIR to machine code in this process, through the disk cache."""
+
+import contextlib
+import ctypes
+import os
+import re
+import tempfile
+import threading
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from braze.dialects import bindings, text
+from braze.dialects.bindings import execution_engine, passmanager
+from braze.runtime.cache import Cache, digest
+from braze.runtime.cpu import elf, host
+
+PIPELINE = "builtin.module(convert-scf-to-cf,convert-vector-to-llvm,convert-to-llvm,reconcile-unrealized-casts)"
+# The loops are vectorised and unrolled already. Level 2 compiles a third slower, and runs no faster.
+OPT_LEVEL = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Code:
+    """The addresses of some functions, which are valid while `owner` lives."""
+
+    addresses: tuple[int, ...]
+    owner: object
+
+
+# Graphs that are alive at once share their equal kernels.
+_loaded: weakref.WeakValueDictionary[str, Code] = weakref.WeakValueDictionary()
+# LLVM is entered by one thread at a time, and never left half-way by a fork.
+_lock = threading.Lock()
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+def load(source: str, names: Sequence[str], cache: Cache) -> Code:
+    key = digest("cpu", source, host.features(), bindings.build(), PIPELINE, OPT_LEVEL)
+    with _lock:
+        if (code := _loaded.get(f"{cache.folder}/{key}")) is None:
+            stored = cache.get(key)
+            code = (stored and _linked(stored, names)) or _compiled(source, names, cache, key)
+            _loaded[f"{cache.folder}/{key}"] = code
+    return code
+
+
+def _linked(image: bytes, names: Sequence[str]) -> Code | None:
+    try:
+        memory, symbols = elf.link(image, host.address_of)
+    except elf.Unsupported:
+        return None
+    return Code(tuple(symbols[name] for name in names), memory)
+
+
+def _compiled(source: str, names: Sequence[str], cache: Cache, key: str) -> Code:
+    module = text.parse_mlir(source)
+    passmanager.PassManager.parse(PIPELINE, module.context).run(module.operation)
+    # Naming torch's library in `shared_libs` would take half a second for each engine.
+    engine = execution_engine.ExecutionEngine(module, opt_level=OPT_LEVEL)
+    for name in re.findall(r"llvm\.func @(\w+)\([^{\n]*$", source, re.MULTILINE):
+        if (address := host.address_of(name)) is None:
+            raise ValueError(f"the kernel {names[0]} calls {name}, which this build of torch does not have")
+        engine.raw_register_runtime(name, ctypes.c_void_p(address))
+    addresses = tuple(map(engine.raw_lookup, names))
+    if not all(addresses):
+        raise ValueError(f"the code does not define {' and '.join(names)}")
+    image = b""
+    with contextlib.suppress(OSError), tempfile.TemporaryDirectory(prefix="braze-") as folder:
+        engine.dump_to_object_file(str(path := Path(folder) / "kernel.o"))
+        image = path.read_bytes()
+    # An engine holds far more memory than its code does, so it is kept only if its object cannot be linked.
+    code = _linked(image, names)
+    if code and host.features():
+        cache.put(key, image)
+    return code or Code(addresses, engine)
