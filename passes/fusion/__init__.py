@@ -87,21 +87,27 @@ class FuseIndependent(Pass):
             return
         program = Program(module)
         small: dict[Kernel, bool] = {}
-        # Steps of one depth cannot depend on each other.
+        # The most launches on a path to each step. Kernels with the same number cannot depend on each other.
+        earlier: dict[Step, int] = {}
         levels: dict[tuple[int, str | None], list[Step]] = defaultdict(list)
         for step in program.linked():
+            earlier[step] = max((earlier[source] + _launches(source) for source in step.before), default=0)
             if (kernel := step.kernel) is not None:
                 if kernel not in small:
                     quick = kernel_us(kernel, module.target) <= self.launches * module.target.launch_us
                     small[kernel] = quick and not kernel.initial and shares_launch(kernel, module.target)
                 if small[kernel]:
-                    levels[step.depth, kernel.device].append(step)
+                    levels[earlier[step], kernel.device].append(step)
         for level in levels.values():
             for bundle in _bundles(level):
                 kernel, operands = side_by_side(bundle)
                 results = [result for step in bundle for result in step.results]
                 program.replace(bundle, Step(operands, results, bundle[0].loc, program.intern(kernel)))
         program.write()
+
+
+def _launches(step: Step) -> bool:
+    return step.op is None or step.op.attrs.get("kind") in ("library", "fallback")
 
 
 def _bundles(steps: list[Step]) -> list[list[Step]]:

@@ -10,6 +10,9 @@ from braze.passes.nest.kernel import Kernel
 from braze.passes.nest.nest import Nest, Node
 from braze.passes.nest.overwrite import overwrites_safely
 
+# Kernels that pass only numbers gain just a launch from merging. `--fuse-independent` gathers many at less cost.
+MOST_NODES_APART = 40
+
 
 class Refused(Exception):
     """Two kernels stay apart, for this reason."""
@@ -55,6 +58,9 @@ def merged(first: Step, second: Step, results: Collection[Value]) -> tuple[Kerne
     if any(start in first.results for start in initial.values()):
         raise Refused("one updates the other's result in place")
     alignment = _aligned(first, second)
+    apart = all(len(sides) == 1 for sides in alignment.sides.values())
+    if apart and sum(len(_kernel(step).nest.nodes()) for step in (first, second)) > MOST_NODES_APART:
+        raise Refused("they have no loop in common")
     nest = Nest(_kernel(first).nest.symbols)
     axes = {name: nest.axis(extent) for name, extent in alignment.extents.items()}
     maps = [{name: expr.substitute(index, axes) for name, index in names.items()} for names in alignment.maps]

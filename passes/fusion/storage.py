@@ -29,7 +29,7 @@ MOST_PIECES = 4
 CHEAP_READS = 1.25
 CHEAP_INSTRUCTIONS = 12
 RANDOM_INSTRUCTIONS = 30
-# A value this many times larger than all that it is made from is never worth storing.
+# A value with this many times the elements of all that it is made from is never worth storing.
 EXPANSION = 2
 
 
@@ -171,7 +171,9 @@ class Storage:
             return bool(recipe.reads)
         size, reads = self._bytes(op.result), sum(map(self._bytes, recipe.reads))
         random = any(step.name == "braze.random" for step in recipe.ops)
-        if size >= EXPANSION * reads and not random and (reads or op.name != "braze.reduce"):
+        sources = sum(self._bytes(value) // value.dtype.itemsize for value in recipe.reads)
+        expands = size // op.result.dtype.itemsize >= EXPANSION * sources
+        if expands and not random and (reads or op.name != "braze.reduce"):
             return False
         steps = (ELEMENTWISE.get(step.name.removeprefix("braze.")) for step in recipe.ops)
         instructions = sum(step.cost for step in steps if step) + RANDOM_INSTRUCTIONS * random

@@ -108,5 +108,8 @@ def launches_us(launches: Launches, operand_bytes: int) -> float:
             partial = [a for a in stage.part.accesses if a.node.op == "store" and a.node.free & stage.blocks.keys()]
             if not stage.part.scanned and sum(a.bytes for a in partial) > max(FREE_SCRATCH, operand_bytes // 2):
                 return math.inf
-        total += launch[0].part.situation.target.launch_us + sum(_Estimate(stage).us() for stage in launch)
+        target = launch[0].part.situation.target
+        # Parts that leave processors idle overlap.
+        times = [(estimate.us(), min(1, estimate.programs / target.processors)) for estimate in map(_Estimate, launch)]
+        total += target.launch_us + max(*(us for us, _ in times), sum(us * busy for us, busy in times))
     return total

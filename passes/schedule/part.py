@@ -41,6 +41,8 @@ class Situation:
     multiples: dict[Size, int] = field(default_factory=dict)
     # Whether a result may share its memory with an argument.
     in_place: bool = False
+    # How many parts share the launch, and with it the device.
+    neighbours: int = 1
 
     def value(self, size: Size, nest: Nest) -> int:
         """The size, or a bound on it, or else a long one."""
@@ -99,15 +101,7 @@ class Part:
         axes = nest.axes_of(self.nodes)
         everywhere = [node.free for node in (*stores, *self.accumulations)]
         self.rows = {name for name in axes if name not in self.bound and all(name in free for free in everywhere)}
-        # Short axes that masks choose by. With a copy of the code for each value, the choice is made at compile time.
-        chosen = {
-            name
-            for node in self.nodes
-            for term in node.mask
-            if len(expr.symbols(term)) == 1
-            for name in expr.symbols(term)
-        }
-        self.cases = {name for name in chosen - self.scanned if nest.axes.get(name) in range(2, MOST_CASES + 1)}
+        self.cases = self._cases() - self.scanned
         self.rows -= self.cases
         spans = {node.free.union(node.axes) for node in self.nodes}
         self.spaces = [span for span in spans if not any(span < other for other in spans)]
@@ -131,6 +125,16 @@ class Part:
     def size(self, axes: Iterable[str]) -> int:
         return math.prod(self.extents[name] for name in axes)
 
+    def _cases(self) -> set[str]:
+        """Short axes that get a copy of the code for each value: those that masks choose by, so that the choice is made
+        at compile time, and reduced ones that would leave lanes idle, such as a pooling window's.
+        """
+        names = (expr.symbols(term) for node in self.nodes for term in node.mask)
+        chosen = {name for named in names if len(named) == 1 for name in named}
+        extents = self.nest.axes
+        few = {name for name in chosen if extents.get(name) in range(2, MOST_CASES + 1)}
+        return few | {name for name in self.bound if extents[name] in (3, 5, 6, 7)}
+
     def _access(self, node: Node) -> Access:
         nest = self.nest
         point: dict[str, int] = defaultdict(int)
@@ -138,7 +142,7 @@ class Part:
         origin, span = expr.evaluate(node.index, point), max(1, nest.hint(node.tensor.tensor.span))
         # Along the axes of an index that is data, the address jumps.
         strides = {name: span for check in node.checks for name in check.free}
-        for name in sorted(node.free):
+        for name in sorted(node.free - self.cases):
             point[name] = 1
             if stride := abs(expr.evaluate(node.index, point) - origin):
                 strides[name] = stride

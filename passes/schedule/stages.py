@@ -47,7 +47,9 @@ Launches = list[list[Stage]]
 def stages(nest: Nest, situation: Situation, rounds: int = MOST_ROUNDS) -> Launches:
     """The stages of each launch. Those of one launch run side by side."""
     launches: Launches = []
-    for stores in connected(nest, nest.stores):
+    groups = connected(nest, nest.stores)
+    situation = replace(situation, neighbours=len(groups))
+    for stores in groups:
         for own in _vectorized(_by_cases(nest, stores), situation):
             for at, launch in enumerate(_planned(Part(own, own.stores, situation), rounds)):
                 launches += [[]] if at == len(launches) else []
@@ -116,7 +118,8 @@ def _planned(part: Part, rounds: int) -> Launches:
         plan, (stores, copies) = pairwise, _transposed(part, pairwise)
     else:
         plan, stores, copies = Streaming(part, may_split=rounds > 0).plan(), part.stores, []
-    launches = stages(_alone(nest, copies), situation, 0) if copies else []
+    copying = [stage for copy in copies for stage in stages(_alone(nest, [copy]), situation, 0)[0]]
+    launches = [copying] if copying else []
     tilings = dict(plan.tilings)
     stores = _mergeable(nest, stores, plan, situation)
     split = [axis for axis, tiling in plan.tilings if axis in part.bound and tiling.program_count(nest.axes[axis]) != 1]

@@ -22,12 +22,13 @@ MOST_COPIES = 16
 SINGLE_PASS_ROW = 8192
 RESIDENT_ROW = {1: 32768, 2: 16384, 3: 16384}
 # Bytes of a contiguous run: the least that coalesces well, and as much as a column reduction gains from.
-LEAST_RUN, COLUMN_RUN = 64, 512
+LEAST_RUN, COLUMN_RUN = 64, 256
 # With fewer programs than this for each processor, long rows are split.
 LEAST_PROGRAMS = 2
 # The last program to arrive finishes a split reduction if that takes no more elements than this.
 MOST_FINISHING = 16384
-# Partial results may add this share to the traffic.
+# Partial results may add this share to the traffic, or more to keep this many warps on each processor.
+LEAST_WARPS = 12
 PARTIAL_SHARE = 0.08
 # A loop that carries column partials is short of registers: it takes this many rows a trip, and a thread needs about
 # this many registers for itself and for each tensor that it reads.
@@ -44,7 +45,7 @@ class Streaming:
     def __init__(self, part: Part, fixed: Mapping[str, Tiling] | None = None, may_split: bool = True) -> None:
         self.part = part
         self.constraints = constraints = part.situation.constraints
-        self.processors = part.situation.target.processors
+        self.processors = ceil_divide(part.situation.target.processors, part.situation.neighbours)
         self.itemsize = part.situation.target.vector_bytes // part.vector
         self.tilings = dict(fixed or {})
         self.rows = part.rows if fixed is None else set(fixed)
@@ -80,7 +81,8 @@ class Streaming:
         part = self.part
         most = TRANSPOSED_TILE if len(part.leading) > 1 else REDUCTION_TILE if part.accumulations else POINTWISE_TILE
         most = max(most, 128 * part.vector)
-        if not all(map(part.is_static, part.order)):
+        long_rows = any(part.size(space - self.rows) > self.limit for space in part.spaces)
+        if long_rows or not all(map(part.is_static, part.order)):
             return most
         return max(LEAST_TILE, min(most, power_below(max(map(part.size, part.spaces)) // (2 * self.processors))))
 
@@ -141,7 +143,9 @@ class Streaming:
         lanes = self._beside(axis, lanes_only=True)
         if axis not in self.part.leading and lanes >= POINTWISE_TILE and extent <= MOST_COPIES and tile != extent:
             return Tiling(1, extent)
-        snug = _snug(extent, tile, least=max(tile // 8, 64 if axis in self.part.leading else 1))
+        # Copies multiply a thread's accumulators, so a row of column partials keeps enough lanes for four warps.
+        least = 1 if axis not in self.part.leading else POINTWISE_TILE if self.columns and self.split else 64
+        snug = _snug(extent, tile, least=max(tile // 8, least))
         return Tiling(snug, ceil_divide(extent, snug))
 
     def _fits_whole(self, axis: str) -> bool:
@@ -156,7 +160,7 @@ class Streaming:
         part = self.part
         if axis in part.leading and part.accumulations:
             inner = max(self._held(space) // self._least(axis) for space in part.spaces if axis in space)
-            most = max(COLUMN_RUN // self.itemsize, room // inner)
+            most = max(COLUMN_RUN // self.itemsize, 1 if self.split else room // inner)
             if self.fits and not self.split:
                 most = min(most, power_below(min(self.limit, 4 * self.tile) // max(inner, 1)))
             if not self.split:
@@ -219,7 +223,8 @@ class Streaming:
         cut = [node for node in part.accumulations if not set(node.axes).isdisjoint(self.split)]
         partial = sum(2 * node.dtype.itemsize * part.size(node.free - self.rows - set(self.split)) for node in cut)
         traffic = sum(access.bytes for access in part.accesses)
-        waves = max(1, min(waves, int(PARTIAL_SHARE * traffic / (max(partial, 1) * self.processors))))
+        affordable = int(PARTIAL_SHARE * traffic / (max(partial, 1) * self.processors))
+        waves = max(1, min(waves, max(affordable, LEAST_WARPS // warps)))
         wanted = self.constraints.programs or max(2, waves * self.processors // max(rows, 1))
         if partial <= LEAST_RUN and any(t.loop for axis, t in self.tilings.items() if axis not in self.split):
             # Each block is a long loop already, so many programs cost nothing and balance better.
