@@ -68,7 +68,7 @@ def test_a_training_step_returns_outputs_and_gradients(monkeypatch, device):
     assert output.tolist() == [2, 2, 2] and torch.equal(gradient, step()[1])
 
 
-@pytest.mark.parametrize(("suite", "count"), [("kernels", 25), ("launch", 4), ("shapes", 168)])
+@pytest.mark.parametrize(("suite", "count"), [("cpu", 25), ("kernels", 25), ("launch", 4), ("shapes", 168)])
 def test_suites(suite, count):
     assert suite in SUITES and len(workloads_of(suite)) == count
 

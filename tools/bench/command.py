@@ -1,12 +1,14 @@
-"""Time torch.compile backends side by side on one GPU.
+"""Time torch.compile backends side by side, on one GPU or on the CPU.
 
     braze bench kernels --backends eager inductor braze --json out.json
     braze bench shapes --only 'softmax_*' '*_bf16_1x*'
+    braze bench cpu --timeout 3000
     braze bench models --startup --backends inductor braze
 
 A backend is `eager`, a registered name, `name:mode` or `name:option=value,...`. The ratio is the best of the other
 compilers over the last backend named. Each workload, or batch of shapes, runs in a process of its own with empty
-caches. They compile in parallel and take turns on the device.
+caches. They compile in parallel and take turns on the device. The suite `cpu` runs in one process, on all of torch's
+threads, and also reports each workload's first call.
 
 --startup gives each backend its own process and reports the first call with empty caches, the first call of a second
 process with those caches, and peak reserved memory, pools included. Use --jobs 1 for a start-up time to publish.
@@ -52,19 +54,26 @@ def run(args: argparse.Namespace) -> int:
         names = _select(list(workloads_of(args.suite)), args.only or ["*"])
     except ModuleNotFoundError as error:
         raise UsageError(f"the suite '{args.suite}' needs the package {error.name}") from None
-    if not torch.cuda.is_available():
-        raise UsageError("the benchmarks need an NVIDIA GPU, and torch finds none")
+    suite = SUITES[args.suite]
+    on_cpu = suite.device == "cpu"
+    if not on_cpu and not torch.cuda.is_available():
+        raise UsageError("the benchmarks other than `cpu` need an NVIDIA GPU, and torch finds none")
+    processes = 1 if on_cpu else args.jobs
     done: Results = {}
     results: Results = {}
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        for wave in Run(args.suite, args.backends, args.startup, args.jobs, args.timeout, Path(scratch)).waves(names):
+        for wave in Run(args.suite, args.backends, args.startup, processes, args.timeout, Path(scratch)).waves(names):
             done |= wave
             results = {name: done[name] for name in names if name in done}
             if args.json:
                 args.json.write_text(json.dumps(results, indent=1))
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
-    for metric in ("cold_s", "warm_s", "peak_mib") if args.startup else (SUITES[args.suite].metric,):
+    cpu = f"{torch.backends.cpu.get_cpu_capability()} on {torch.get_num_threads()} threads"
+    print(f"{cpu if on_cpu else torch.cuda.get_device_name()}, torch {torch.__version__}")
+    metrics = ["cold_s", "warm_s"] + ["peak_mib"] * (not on_cpu) if args.startup else [suite.metric]
+    for metric in metrics:
         print("\n" + tables.table(results, args.backends, metric))
+    if on_cpu and not args.startup and (compilers := [backend for backend in args.backends if backend != "eager"]):
+        print("\n" + tables.table(results, compilers, "first_s"))
     for note in tables.notes(results):
         print(note)
     return int(any("failed" in row for rows in results.values() for row in rows.values()))

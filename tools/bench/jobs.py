@@ -66,7 +66,7 @@ class Run:
             if "failed" in warm:
                 rows[backend] = warm
             else:
-                rows[backend] = {"cold_s": cold["first_s"], "warm_s": warm["first_s"], "peak_mib": cold["peak_mib"]}
+                rows[backend] = {"cold_s": cold.pop("first_s"), "warm_s": warm["first_s"], **cold}
         return {name: rows}
 
     def _work(self, names: list[str], backends: list[str], folder: Path) -> Results:

@@ -9,9 +9,13 @@ class Suite:
     metric: str
     # Many small workloads share a process and take fewer samples: start-up would otherwise be most of the run.
     batched: bool = False
+    device: str = "cuda"
+    # The module of its workloads, if that is not named after it.
+    module: str | None = None
 
 
 SUITES = {
+    "cpu": Suite("wall time and first compile of `kernels`, small, on the CPU", "wall_us", True, "cpu", "kernels"),
     "kernels": Suite("device time of memory-bound and reduction work", "device_us"),
     "launch": Suite("wall time of work too small to fill the device", "wall_us"),
     "models": Suite("wall time of whole networks; needs transformers", "wall_us"),

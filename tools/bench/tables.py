@@ -22,7 +22,8 @@ def _figure(row: Row, metric: str) -> str:
 def _details(row: Row) -> list[str]:
     if "same_bits" not in row:
         return ["-"] * 3
-    return [str(row["launches"]), str(len(row["fallbacks"])), "yes" if row["same_bits"] else "NO"]
+    counts = [str(row["launches"]), str(len(row["fallbacks"]))] if "launches" in row else ["-"] * 2
+    return [*counts, "yes" if row["same_bits"] else "NO"]
 
 
 def _ratios(results: Results, metric: str, above: Sequence[str], below: str) -> dict[str, float]:

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from braze.tools.bench.suites import SUITES
+
 BF16, F32 = torch.bfloat16, torch.float32
 DEVICE = "cuda"
 
@@ -36,8 +38,17 @@ class Workloads(dict[str, Callable[[], Work]]):
 
 
 def workloads_of(suite: str) -> Workloads:
-    workloads: Workloads = importlib.import_module(f"braze.tools.bench.{suite}").workload
+    workloads: Workloads = importlib.import_module(f"braze.tools.bench.{SUITES[suite].module or suite}").workload
     return workloads
+
+
+def use_device(device: str) -> None:
+    global DEVICE
+    DEVICE = device
+
+
+def size(on_gpu: int, on_cpu: int) -> int:
+    return on_cpu if DEVICE == "cpu" else on_gpu
 
 
 def randn(*shape: int, dtype: torch.dtype = BF16, grad: bool = False) -> Tensor:

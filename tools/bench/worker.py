@@ -16,7 +16,7 @@ import braze
 from braze.tools.bench import timing
 from braze.tools.bench.jobs import FLOOR, Job, Row
 from braze.tools.bench.suites import SUITES
-from braze.tools.bench.work import Step, Work, make_step, tensors, workloads_of
+from braze.tools.bench.work import Step, Work, make_step, tensors, use_device, workloads_of
 
 
 def relative_error(got: list[Tensor], want: list[Tensor]) -> float:
@@ -49,8 +49,8 @@ def _is_braze(backend: str) -> bool:
 class Trial:
     """One workload under every backend."""
 
-    def __init__(self, work: Work, backends: list[str]) -> None:
-        self._work = work
+    def __init__(self, work: Work, backends: list[str], on_cpu: bool) -> None:
+        self._work, self._on_cpu = work, on_cpu
         self._steps: dict[str, Step] = {}
         self.rows: dict[str, Row] = {backend: {} for backend in backends}
 
@@ -67,7 +67,10 @@ class Trial:
         for backend in self.rows:
             with self._attempt(backend):
                 step = self._steps[backend] = make_step(self._work, backend)
-                if _is_braze(backend):
+                if self._on_cpu:
+                    # A report would slow the compile down, by keeping every stage.
+                    self.rows[backend]["first_s"] = timing.seconds_per_call(step, 1)
+                elif _is_braze(backend):
                     with braze.explain() as report:
                         timing.seconds_per_call(step, 1)
                     self.rows[backend]["launches"] = sum(graph.launches for graph in report.graphs)
@@ -77,7 +80,7 @@ class Trial:
 
     def measure(self, brief: bool) -> None:
         want = make_step(self._work, "eager")()
-        if self._work.streaming:
+        if self._work.streaming and not self._on_cpu:
             self.rows[FLOOR] = dict.fromkeys(("wall_us", "device_us"), floor_us(self._work, want))
         for backend, step in list(self._steps.items()):
             with self._attempt(backend):
@@ -85,7 +88,9 @@ class Trial:
                 timing.seconds_per_call(step, 3)
                 if not self._work.random:
                     row["error"] = relative_error(step(), want)
-                if brief:
+                if self._on_cpu:
+                    row["wall_us"] = timing.wall_us(step)
+                elif brief:
                     row["device_us"] = timing.device_us(step, samples=7, sleep_cycles=2_500_000)
                 else:
                     row |= {"wall_us": timing.wall_us(step), "device_us": timing.device_us(step)}
@@ -109,7 +114,10 @@ def measure_speed(job: Job) -> None:
     torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 1024
     with Path(job.lock).open("w") as device:
         fcntl.flock(device, fcntl.LOCK_SH)
-        trials = {name: Trial(_load(job, name), job.backends) for name in job.names}
+        if on_cpu := SUITES[job.suite].device == "cpu":
+            # What a compiler does once in a process, or once for a machine, is not charged to the first workload.
+            Trial(Work(lambda x: x.cos().sum(), (torch.ones(1 << 20),)), job.backends, on_cpu).compile()
+        trials = {name: Trial(_load(job, name), job.backends, on_cpu) for name in job.names}
         for trial in trials.values():
             trial.compile()
             torch.cuda.empty_cache()
@@ -126,6 +134,8 @@ def measure_startup(job: Job) -> None:
     (name,), (backend,) = job.names, job.backends
     work = _load(job, name)
     torch.compile(lambda x: x + 1, backend="aot_eager")(torch.ones(1))  # imports that every backend pays for
+    if SUITES[job.suite].device == "cpu":
+        return _record(job, name, {backend: {"first_s": timing.seconds_per_call(make_step(work, backend), 1)}})
     torch.cuda.empty_cache()
     held = torch.cuda.memory_reserved()
     step = make_step(work, backend)
@@ -139,6 +149,7 @@ def measure_startup(job: Job) -> None:
 
 def main() -> None:
     job = Job(**json.loads(sys.argv[1]))
+    use_device(SUITES[job.suite].device)
     (measure_startup if job.startup else measure_speed)(job)
 
 
