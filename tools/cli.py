@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from braze.tools import cache, info, run
 from braze.tools.bench import command as bench
 from braze.tools.errors import exit_status
+from braze.tools.fuzz import command as fuzz
 
-COMMANDS = {"run": run, "bench": bench, "info": info, "cache": cache}
+COMMANDS = {"run": run, "bench": bench, "fuzz": fuzz, "info": info, "cache": cache}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,0 +1,1 @@
+"""Random programs, compared with eager and shrunk on failure."""

@@ -1,0 +1,141 @@
+"""Compiles one program, and compares it with eager."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, Literal
+from unittest import mock
+
+import torch
+
+from braze.dialects import text
+from braze.frontend import internals
+from braze.frontend.backend import backend
+from braze.frontend.report import Report, explain
+from braze.passes import pipeline
+from braze.passes.variants import Constraints, Variants
+from braze.runtime.simulator import Simulator
+from braze.tools.fuzz.compare import Function, Mismatch, compare_forms, compare_values, observe, significant_strides
+from braze.tools.fuzz.noise import Undefined
+from braze.tools.fuzz.program import Input, Settings, make_inputs
+from braze.tools.fuzz.torch_adapter import call_on_fakes, tracing_sizes_from_data
+
+# A program is "invalid" if eager refuses it, and "torch's" if it goes wrong with ATen in the place of Braze too.
+Verdict = Literal["passed", "invalid", "undefined", "torch's"]
+
+
+class _Module(torch.nn.Module):
+    def __init__(self, f: Function) -> None:
+        super().__init__()
+        self.f = f
+
+    def forward(self, *arguments: torch.Tensor) -> Any:
+        return self.f(*arguments)
+
+
+def _compiled(f: Function, compiler: Callable[..., Any], settings: Settings) -> Function:
+    if settings.dynamo:
+        torch.compiler.reset()
+        return torch.compile(f, backend=compiler, dynamic=bool(settings.resizes))
+    # AOTAutograd traces plain functions too, in much less time.
+    return lambda *arguments: compiler(_Module(f), list(arguments))(*arguments)
+
+
+@contextlib.contextmanager
+def _conditions(settings: Settings) -> Iterator[None]:
+    choose, construct = Variants.choose, Simulator.__init__
+
+    def forced(self: Variants, sizes: Any, misaligned: Any, constraints: Constraints | None = None) -> Any:
+        wishes = dict(settings.schedule or {})
+        # The runtime shrinks a schedule that does not fit the device.
+        wishes["shrink"] = wishes.get("shrink", 0) + (constraints.shrink if constraints else 0)
+        try:
+            return choose(self, sizes, misaligned, Constraints(**wishes))
+        except ValueError:
+            return choose(self, sizes, misaligned, constraints)
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(tracing_sizes_from_data())
+        if settings.schedule:
+            stack.enter_context(mock.patch.object(Variants, "choose", forced))
+        if settings.skip_triton:
+            stack.enter_context(mock.patch.object(Simulator, "__init__", lambda self, _: construct(self, None)))
+        yield
+
+
+def _same_text(got: str, want: str, what: str) -> None:
+    for ours, theirs in itertools.zip_longest(got.splitlines(), want.splitlines()):
+        if ours != theirs:
+            raise Mismatch("text", f"{what} changes the line\n{theirs}\nto\n{ours}")
+
+
+def _check_text(report: Report) -> None:
+    """Each stage reads back as it was written, and holds all that the next pass needs."""
+    for graph in report.graphs:
+        for (name, stage), following in itertools.zip_longest(graph.stages.items(), list(graph.stages)[1:]):
+            module = text.parse(stage)
+            _same_text(text.format(module), stage, f"reading and writing the stage {name}")
+            if following is not None:
+                pipeline.PASSES[following]().run(module)
+                _same_text(text.format(module), graph.stages[following], f"starting --{following} from text")
+
+
+def _traced_strides(f: Function, specs: list[Input], settings: Settings) -> list[list[int]]:
+    """Torch's tracing does not always predict eager's strides, and a backend has nothing else to go by."""
+    arguments = make_inputs(specs, settings.device, settings.grad)[0]
+    return list(map(significant_strides, call_on_fakes(f, arguments)))
+
+
+def _compare(f: Function, compiled: Function, calls: list[list[Input]], settings: Settings) -> None:
+    for specs in calls:
+        want, got = observe(f, specs, settings), observe(compiled, specs, settings)
+        compare_values(got, want, f, specs, settings)
+        compare_forms(got, want)
+        if got.strides != want.strides:
+            traced = _traced_strides(f, specs, settings)
+            for at, (ours, *theirs) in enumerate(zip(got.strides, want.strides, traced, strict=True)):
+                if ours not in theirs:
+                    raise Mismatch("strides", f"output {at} has {ours}, and in eager {theirs[0]}")
+
+
+def _runs(f: Function, specs: list[Input], settings: Settings) -> bool:
+    try:
+        observe(f, specs, settings)
+    except Exception:
+        return False
+    return True
+
+
+def _fails_without_braze(f: Function, calls: list[list[Input]], settings: Settings) -> bool:
+    aten = internals.aot_autograd(
+        fw_compiler=lambda graph, _: internals.boxed(lambda inputs: graph(*inputs)), keep_inference_input_mutations=True
+    )
+    try:
+        _compare(f, _compiled(f, aten, settings), calls, settings)
+    except Exception:
+        return True
+    return False
+
+
+def check(f: Function, inputs: list[Input], settings: Settings) -> Verdict:
+    """Raises `Mismatch`, or whatever the compile or the call raised."""
+    if not _runs(f, inputs, settings):
+        return "invalid"
+    resized = ([spec.resized(sizes) for spec in inputs] for sizes in settings.resizes)
+    calls = [inputs, *(specs for specs in resized if _runs(f, specs, settings))]
+
+    def braze(graph: Any, arguments: list[Any]) -> Any:
+        return backend(graph, arguments, options={"simulate": settings.simulate})
+
+    with _conditions(settings):
+        try:
+            with explain() if settings.round_trip else contextlib.nullcontext(Report()) as report:
+                _compare(f, _compiled(f, braze, settings), calls, settings)
+        except Undefined:
+            return "undefined"
+        except Exception:
+            if _fails_without_braze(f, calls, settings):
+                return "torch's"
+            raise
+    _check_text(report)
+    return "passed"

@@ -1,0 +1,262 @@
+"""Makes the program of a seed. Each statement runs in eager as it is written, which tells what can follow it."""
+
+import dataclasses
+import math
+import random
+import string
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from braze.tools.fuzz import templates
+from braze.tools.fuzz.program import Fill, Input, Program, Settings, Statement, make_inputs
+
+FLOATS = (torch.float32,) * 5 + (torch.float64, torch.float16, torch.bfloat16)
+INTEGERS = (torch.int64, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
+FILLS: tuple[Fill, ...] = ("normal",) * 4 + ("ties", "ties", "special", "special", "shifted")
+SMALL = (1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 9, 12)
+ATTEMPTS = 200
+
+
+class Builder:
+    def __init__(self, seed: int, elements: int) -> None:
+        self.random = rng = random.Random(seed)
+        self.elements = rng.choice((min(elements, 300), elements // 8, elements))
+        self.grad = rng.random() < 0.25
+        self.dtype = rng.choice(FLOATS if self.grad or rng.random() < 0.7 else INTEGERS)
+        self.fills = FILLS if rng.random() < 0.6 else FILLS[:1]
+        self.inputs: dict[str, Input] = {}
+        self.statements: list[Statement] = []
+        self.values: dict[str, torch.Tensor] = {}
+
+    def size(self, most: int) -> int:
+        rng = self.random
+        if rng.random() < 0.015:
+            return 0
+        if rng.random() < 0.45 or most < 16:
+            return min(rng.choice(SMALL), max(most, 1))
+        tile = 1 << rng.randint(4, most.bit_length() - 1)
+        return rng.choice((tile, tile, tile - 1, tile + 1, tile * 3 // 4, rng.randint(tile // 2, tile)))
+
+    def shape(self) -> list[int]:
+        shape: list[int] = []
+        for _ in range(self.random.choice((1, 2, 2, 2, 2, 3, 3, 3, 4, 4, 5))):
+            most = self.elements // max(math.prod(shape), 1)
+            square = shape and shape[-1] <= most and self.random.random() < 0.25
+            shape.append(shape[-1] if square else self.size(most))
+        self.random.shuffle(shape)
+        return shape
+
+    def input(self, shape: Sequence[int], dtype: torch.dtype) -> str:
+        rng, dims = self.random, range(len(shape))
+        spec = Input(rng.randrange(1 << 20), tuple(shape), dtype, rng.choice(self.fills))
+        twins = [other for other in self.inputs.values() if other.dtype == dtype]
+        changes: tuple[tuple[float, dict[str, Any]], ...] = (
+            (0.25, {"order": tuple(rng.sample(dims, len(dims)))}),
+            (0.07, {"step": rng.choice((2, 3))}),
+            (0.1, {"gap": rng.choice((1, 3, 8))}),
+            (0.15, {"offset": rng.choice((1, 2, 3, 4, 16))}),
+            (0.06, {"expanded": tuple(rng.sample(dims, min(len(dims), 1)))}),
+            (0.1, {"memory": rng.choice(twins).memory} if twins else {}),
+        )
+        for chance, change in changes:
+            if rng.random() < chance:
+                spec = dataclasses.replace(spec, **change)
+        name = f"a{len(self.values)}"
+        self.inputs[name], self.values[name] = spec, make_inputs([spec], "cpu", self.grad)[0][0]
+        return name
+
+    def pick(self, fits: Callable[[torch.Tensor], bool] = lambda _: True) -> str | None:
+        """Mostly a recent value, so that chains grow."""
+        names = [name for name, value in self.values.items() if fits(value)]
+        return self.random.choice(names[-self.random.choice((1, 2, 4, 100)) :]) if names else None
+
+    def add(self, template: str, updates: bool) -> bool:
+        known = len(self.values)
+        try:
+            fields = Fields(self, self.pick() or "")
+            code = template.format_map(fields.fill(template))
+            statement = Statement("" if updates else f"v{len(self.values)}", code)
+            if updates and not self._writable(fields.x):
+                raise ValueError("its elements may share memory")
+            scope = {"torch": torch, "F": F, "device": "cpu", **self.values}
+            exec(str(statement), scope)
+            if not updates:
+                value = scope[statement.name]
+                if not isinstance(value, torch.Tensor) or value.numel() > 4 * self.elements or value.dim() > 6:
+                    raise ValueError("too large")
+                self.values[statement.name] = value
+        except (RuntimeError, ValueError, IndexError, TypeError, ZeroDivisionError, AssertionError):
+            for name in list(self.values)[known:]:
+                del self.values[name], self.inputs[name]
+            return False
+        self.statements.append(statement)
+        return True
+
+    def _writable(self, name: str) -> bool:
+        reach, value = 1, self.values[name]
+        for stride, size in sorted(zip(value.stride(), value.shape, strict=True)):
+            if size > 1 and stride < reach:
+                return False
+            reach += stride * (size - 1)
+        return True
+
+
+def _broadcasts(shape: Sequence[int], onto: Sequence[int]) -> bool:
+    pairs = zip(reversed(shape), reversed(onto), strict=False)
+    return len(shape) <= len(onto) and all(size in (1, other) for size, other in pairs)
+
+
+class Fields:
+    """What stands for each field of a template. `x` is the main operand, and `d` and `e` are dimensions of it."""
+
+    def __init__(self, builder: Builder, x: str) -> None:
+        self.builder, self.random, self.x = builder, builder.random, x
+        self.shape, self.dtype = list(builder.values[x].shape), builder.values[x].dtype
+        dims = range(max(len(self.shape), 1))
+        self.d, self.e = self.random.sample(dims, 2) if len(dims) > 1 else (0, 0)
+        self.n = f"{x}.shape[{self.d}]"
+
+    def fill(self, template: str) -> dict[str, object]:
+        names = dict.fromkeys(name for _, name, _, _ in string.Formatter().parse(template) if name)
+        makers = self._numbers() | self._tensors()
+        return {name: makers[name]() if name in makers else getattr(self, name) for name in names}
+
+    def _numbers(self) -> dict[str, Callable[[], object]]:
+        rng, shape, dims = self.random, self.shape, range(len(self.shape))
+
+        def one_of(*choices: object) -> Callable[[], object]:
+            return lambda: rng.choice(choices)
+
+        return {
+            "s": one_of(2, 3, -2, 1, 7, 0.5, -1.5, 0.25),
+            "whole": one_of(0, 1, 1, 2, 3, -1, -2),
+            "small": one_of(1, 2, 2, 3, 4),
+            "power": one_of(0, 1, 2, 3, 0.5, -1.0, -0.5, 1.5),
+            "order": one_of(1, 2, 2, 3, "torch.inf"),
+            "bit": one_of(0, 1),
+            "keep": one_of(False, True),
+            "floating": one_of(*FLOATS[4:]),
+            "reduction": one_of("'none'", "'mean'", "'sum'"),
+            "extreme": one_of("'amax'", "'amin'", "'sum'"),
+            "window": one_of("2", "3, 2, 1", "3, 1, 1", "(2, 3), (1, 2)", "3, 2, ceil_mode=True"),
+            "dims": lambda: sorted({self.d, *(dim for dim in dims if rng.random() < 0.25)}),
+            "permutation": lambda: rng.sample(dims, len(dims)),
+            "position": lambda: rng.choice((0, -1, rng.randrange(shape[self.d]))),
+            "before": lambda: ":, " * self.d,
+            "slices": lambda: ", ".join(map(self._slice, shape)) or "...",
+            "factor": lambda: self._factor(shape[self.d]),
+            "groups": lambda: self._factor(shape[1]),
+            "reshaped": self._reshaped,
+            "repeats": lambda: [rng.choice((1, 1, 2, 3)) for _ in range(len(shape) + rng.randrange(2))],
+            "padding": lambda: [rng.choice((0, 0, 1, 2, 5, -1)) for _ in range(rng.choice((2, 4)))],
+        }
+
+    def _tensors(self) -> dict[str, Callable[[], object]]:
+        builder, shape, d, x = self.builder, self.shape, self.d, self.x
+        few = self.random.choice((*SMALL, 33, 64))
+
+        def integers(shape: Sequence[int]) -> str:
+            return self._like(shape, torch.int64)
+
+        return {
+            "y": self._operand,
+            "z": self._operand,
+            "m": lambda: f"({self._operand()} > 0)",
+            "apart": lambda: f"{self._operand()}.to({self.dtype if self.dtype.is_floating_point else 'bool'}).clone()",
+            "earlier": lambda: builder.pick(lambda v: v is not builder.values[x] and _broadcasts(shape, v.shape)) or x,
+            "same": lambda: self._like(shape, self.dtype),
+            "longer": lambda: self._like([*shape[:d], few, *shape[d + 1 :]], self.dtype),
+            "last": lambda: self._like(shape[-1:], self.dtype),
+            "channels": lambda: self._like([shape[1]], self.dtype),
+            "row": lambda: self._like([few], self.dtype),
+            "rows": lambda: self._like([few, shape[-1]], self.dtype),
+            "divisor": lambda: self._operand() if self.dtype.is_floating_point else f"({integers(shape)} % 9 * 4 - 14)",
+            "cast": self._cast,
+            "integers": lambda: integers([few, 2]),
+            "integers_along": lambda: integers([shape[d]]),
+            "index": lambda: f"{integers([few])} % {self.n}",
+            "indices": lambda: f"{integers(shape)} % {self.n}",
+            "rows_of": lambda: f"{integers([few, 2])} % {x}.shape[0]",
+            "labels": lambda: f"{integers([shape[0], *shape[2:]])} % {x}.shape[1]",
+            "distinct": lambda: f"torch.arange({self.n}, device=device).flip(0).roll({few})",
+        }
+
+    def _like(self, shape: Sequence[int], dtype: torch.dtype) -> str:
+        if math.prod(shape) > 4 * self.builder.elements:
+            raise ValueError("too large")
+        known = self.builder.pick(lambda value: list(value.shape) == list(shape) and value.dtype == dtype)
+        return known if known and self.random.random() < 0.5 else self.builder.input(shape, dtype)
+
+    def _operand(self) -> str:
+        rng = self.random
+        if rng.random() < 0.6:
+            return self.builder.pick(lambda value: _broadcasts(value.shape, self.shape)) or self.x
+        shape = [1 if rng.random() < 0.25 else size for size in self.shape][rng.choice((0, 0, 1, 2)) :]
+        return self.builder.input(shape, self.dtype if rng.random() < 0.8 else rng.choice(FLOATS + INTEGERS))
+
+    def _cast(self) -> str:
+        bounded = ".nan_to_num().clamp(0, 100)" if self.dtype.is_floating_point else ""
+        return f"{self.x}{bounded}.to({self.random.choice(INTEGERS)})"
+
+    def _slice(self, size: int) -> str:
+        start, stop = sorted(self.random.randint(0, size) for _ in range(2))
+        return self.random.choice((":", ":", ":", "1:", ":-1", "::2", "1::3", f"{start}:{stop + 1}", f":{stop + 1}"))
+
+    def _factor(self, size: int) -> int:
+        return self.random.choice([factor for factor in range(1, min(size, 256) + 1) if size % factor == 0])
+
+    def _reshaped(self) -> list[int]:
+        first = self._factor(math.prod(self.shape))
+        shape = [first, -1, self._factor(math.prod(self.shape) // first)][: self.random.choice((2, 3))]
+        self.random.shuffle(shape)
+        return shape
+
+
+def _schedule(rng: random.Random) -> dict[str, Any] | None:
+    choices: dict[str, Sequence[Any]] = {
+        "strategy": ("loop", "loop", "split", "split", "resident"),
+        "shrink": (1, 2, 4, -1),
+        "warps": (1, 2, 8),
+        "unroll": (1, 2, 4),
+        "programs": (2, 3, 7),
+    }
+    chosen = {
+        name: rng.choice(values) for name, values in choices.items() if rng.random() < (0.8, 0.3)[name != "strategy"]
+    }
+    return chosen if chosen and rng.random() < 0.6 else None
+
+
+def _resize(rng: random.Random, inputs: dict[str, Input]) -> dict[int, int]:
+    sizes = sorted({size for spec in inputs.values() for size in spec.shape if size > 1})
+    return {size: max(2, rng.choice((size, size - 1, size + 1, size + 2, size // 2, size // 5))) for size in sizes}
+
+
+def generate(seed: int, elements: int, settings: Settings) -> Program:
+    """`elements` is about the most that an input holds, and `settings` names the target."""
+    builder = Builder(seed, elements)
+    rng = builder.random
+    families = [family for family in templates.FAMILIES if rng.random() < 0.65] or list(templates.FAMILIES)
+    dynamic, sized_by_data = rng.random() < 0.15, rng.random() < 0.03
+    families += [(templates.SIZED_BY_DATA, 4)] * sized_by_data
+    builder.input(builder.shape(), builder.dtype)
+    length = rng.randint(2, 12)
+    for _ in range(ATTEMPTS):
+        if len(builder.statements) == length:
+            break
+        (family,) = rng.choices([family for family, _ in families], [weight for _, weight in families])
+        if builder.add(rng.choice(family), family is templates.UPDATES) and rng.random() < 0.04:
+            builder.input(builder.shape(), builder.dtype)
+    used = {name for statement in builder.statements for name in statement.uses}
+    outputs = [name for name, _ in builder.statements if name and (name not in used or rng.random() < 0.15)]
+    settings = dataclasses.replace(
+        settings,
+        grad=builder.grad,
+        dynamo=dynamic or sized_by_data,
+        resizes=tuple(_resize(rng, builder.inputs) for _ in range(2 * dynamic)),
+        schedule=_schedule(rng),
+        round_trip=rng.random() < 0.1,
+    )
+    return Program(builder.inputs, tuple(builder.statements), tuple(outputs), settings)
