@@ -10,7 +10,6 @@ from braze.tools.bench.timing import wall_us
 
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
-OPTIONS = {} if GPU else {"simulate": "sm_90"}
 
 
 def pairwise(a, b):
@@ -43,7 +42,7 @@ def show_ir(title, text, most_lines):
 @torch.no_grad()
 def demonstrate(title, program, *inputs, most_lines=30):
     print(f"\n===== {title} =====")
-    compiled = torch.compile(program, backend="braze", options=OPTIONS)
+    compiled = torch.compile(program, backend="braze")
     with braze.explain() as report:
         result = compiled(*inputs)
     (graph,) = report.graphs
@@ -55,29 +54,26 @@ def demonstrate(title, program, *inputs, most_lines=30):
     expected = program(*inputs)
     torch.testing.assert_close(result, expected, rtol=1e-4, atol=1e-4)
     print(f"\nAgrees with eager: the largest difference is {(result - expected).abs().max():.1e}.")
-    if GPU:
-        for name, function in {"eager": program, "Inductor": torch.compile(program), "Braze": compiled}.items():
-            function(*inputs)
-            print(f"{name:>10}: {wall_us(lambda function=function: function(*inputs)):9.1f} us a call")
+    # On a CPU, Inductor would need a C++ compiler.
+    rivals = {"eager": program, "Inductor": torch.compile(program)} if GPU else {"eager": program}
+    times = {}
+    for name, function in {**rivals, "Braze": compiled}.items():
+        function(*inputs)
+        times[name] = wall_us(lambda function=function: function(*inputs))
+        print(f"{name:>10}: {times[name]:9.1f} us a call, {times['eager'] / times[name]:.2f}x eager's speed")
 
 
 def main():
     torch.manual_seed(0)
-    n = 16384 if GPU else 512
+    n = 16384 if GPU else 2048
     a, b = torch.randn(n, 1, 5, device=DEVICE), torch.randn(1, n, 5, device=DEVICE)
     demonstrate(f"(a - b).sum(-1).amax(-1), for N = {n} and K = 5", pairwise, a, b)
 
-    batch, length, width = (8, 512, 512) if GPU else (2, 32, 64)
+    batch, length, width = (8, 512, 512) if GPU else (4, 512, 64)
     block, x = Block(width, heads=4).to(DEVICE), torch.randn(batch, length, width, device=DEVICE)
     demonstrate(f"A transformer block on {batch} x {length} x {width}", block, x)
 
-    if GPU:
-        print(f"\nTimed on {torch.cuda.get_device_name()}.")
-    else:
-        print(
-            "\nThere is no GPU here, so nothing was timed and the inputs were small. Both programs were planned for an"
-            "\nH100 and compiled by Triton to cubins, and the same TTIR ran on Braze's checking interpreter."
-        )
+    print(f"\nTimed on {torch.cuda.get_device_name() if GPU else f'{torch.get_num_threads()} threads of the CPU'}.")
 
 
 if __name__ == "__main__":

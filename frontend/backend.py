@@ -1,6 +1,5 @@
 """The entry point of `torch.compile(..., backend="braze")`."""
 
-import dataclasses
 import functools
 import weakref
 from collections import Counter
@@ -20,9 +19,6 @@ from braze.frontend.report import GraphReport, Report, open_reports
 from braze.frontend.traced import graph_device
 from braze.runtime.executor import Executor
 from braze.runtime.options import Options
-
-# CPU tensors run the plan for this GPU on the interpreter.
-SIMULATED_TARGET = "sm_90"
 
 
 def backend(
@@ -50,8 +46,6 @@ def _compile(
 ) -> Callable[[list[Any]], Any]:
     reports = {*earlier_reports, *open_reports()}
     device = graph_device(graph)
-    if device.type == "cpu" and options.simulate is None:
-        options = dataclasses.replace(options, simulate=SIMULATED_TARGET)
     with internals.unset_fake_temporarily():
         imported = Importer(graph, device, eager_rng=options.rng == "eager").run()
         if options.strict:

@@ -156,6 +156,11 @@ class Executor:
         self._bank.prepare(requests, typical_sizes(self.module))
 
     @property
+    def is_simulated(self) -> bool:
+        """Whether any kernel runs on the checking interpreter."""
+        return self._machine.simulator is not None
+
+    @property
     def is_compiled(self) -> bool:
         return all(op in self._bank.launches for op in self.module.main.ops if op.name == "host.launch")
 

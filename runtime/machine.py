@@ -23,17 +23,20 @@ def _indexed(device: torch.device | str | int) -> torch.device:
     if device.type != "cuda":
         return torch.device(device.type)
     if not torch.cuda.is_available():
-        raise ValueError(f"there is no GPU to run on {device}: choose the device 'cpu', which simulates one")
+        raise ValueError(f"there is no GPU to run on {device}: choose the device 'cpu'")
     if (device.index or 0) >= torch.cuda.device_count():
         raise ValueError(f"there is no device {device}: the last GPU is cuda:{torch.cuda.device_count() - 1}")
     torch.cuda.init()
     return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
 
 
-def runs_natively(module: Module, simulate: str | None) -> bool:
-    """Whether kernels on CPU tensors are the CPU's own. Those that are a GPU's run on the simulator."""
-    scheduled = any(map(is_scheduled, module.kernels.values()))
-    return simulate is None and scheduled and isinstance(module.target, Cpu)
+def _check_schedules(module: Module, natively: bool) -> None:
+    """Kernels that are already scheduled for a CPU run nowhere else, and once lowered, only on that kind of CPU."""
+    if isinstance(module.target, Cpu) and any(map(is_scheduled, module.kernels.values())):
+        if not natively:
+            raise ValueError("the program is scheduled for a CPU, so it runs neither on a GPU nor under 'simulate'")
+        if module.target.arch != host_target().arch and any(map(is_lowered, module.kernels.values())):
+            raise ValueError(f"the program is lowered for {module.target.arch}, and this CPU is {host_target().arch}")
 
 
 class Machine:
@@ -48,14 +51,12 @@ class Machine:
         self._simulate = None if simulate is None else Target.named(simulate)
         self._gpus: dict[int, Gpu] = {}
         self.simulator: Simulator | None = None
-        self._processor = Processor() if runs_natively(module, simulate) else None
         if isinstance(self._simulate, Cpu):
             raise ValueError(f"the option 'simulate' takes a GPU architecture such as sm_90, not '{simulate}'")
-        if isinstance(module.target, Cpu) and any(map(is_scheduled, module.kernels.values())):
-            if self._processor is None or self.device.type != "cpu":
-                raise ValueError("the program is scheduled for a CPU, so it runs neither on a GPU nor under 'simulate'")
-            if module.target.arch != host_target().arch and any(map(is_lowered, module.kernels.values())):
-                raise ValueError(f"the program is lowered for {module.target.arch}, not for {host_target().arch}")
+        _check_schedules(module, natively=simulate is None and self.device.type == "cpu")
+        # On CPU tensors, kernels that are already scheduled for a GPU can only be simulated.
+        for_gpu = not isinstance(module.target, Cpu) and any(map(is_scheduled, module.kernels.values()))
+        self._processor = Processor() if simulate is None and not for_gpu else None
 
     def target(self) -> Target | None:
         if self.device.type != "cuda":

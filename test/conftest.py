@@ -1,4 +1,8 @@
-"""`--device cuda` runs the same tests on a GPU, and adds those marked `gpu`."""
+"""`--device cuda` runs the same tests on a GPU, and adds those marked `gpu`.
+
+On the CPU the default is `simulate`, since that is what checks a GPU's plans. `support.check` runs the CPU's own code
+as well, and so does a test that takes `each_target`.
+"""
 
 import os
 import tempfile
@@ -15,6 +19,18 @@ def pytest_configure(config):
     cache = tempfile.TemporaryDirectory(prefix="braze-test-cache-")
     config.add_cleanup(cache.cleanup)
     os.environ["BRAZE_CACHE_DIR"] = cache.name
+    os.environ["BRAZE_OPTIONS"] = "simulate=sm_90" if config.getoption("--device") == "cpu" else ""
+
+
+def pytest_generate_tests(metafunc):
+    if "each_target" in metafunc.fixturenames and metafunc.config.getoption("--device") == "cpu":
+        metafunc.parametrize("each_target", ["simulate", "native"], indirect=True)
+
+
+@pytest.fixture
+def each_target(request, monkeypatch):
+    if getattr(request, "param", None) == "native":
+        monkeypatch.setenv("BRAZE_OPTIONS", "")
 
 
 def pytest_collection_modifyitems(config, items):

@@ -4,6 +4,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import braze
+from braze.runtime.options import Options
 
 
 def tensors(tree):
@@ -85,8 +86,17 @@ def compile_afresh(f, *, dynamic=False, fullgraph=True, **options):
 def check(f, *args, then=(), grad=False, rtol=None, atol=None, dynamic=False, fullgraph=True, **options):
     """Compile `f`, `compare` it with eager on `args` and on each tuple in `then`, and return the report.
 
-    `grad` also compares the gradients of every float argument. Other keywords are Braze's options.
+    `grad` also compares the gradients of every float argument. Other keywords are Braze's options. Where the default
+    is to simulate a GPU, the CPU's own code is compared too, and the report is the GPU's.
     """
+    if "simulate" not in options and Options.resolve().simulate:
+        native = compile_afresh(f, dynamic=dynamic, fullgraph=fullgraph, simulate=None, **options)
+        try:
+            for call in (args, *then):
+                compare(f, native, _twin(call), grad=grad, rtol=rtol, atol=atol)
+        except Exception as error:
+            error.add_note("on the native CPU target")
+            raise
     compiled = compile_afresh(f, dynamic=dynamic, fullgraph=fullgraph, **options)
     with braze.explain() as report:
         for call in (args, *then):

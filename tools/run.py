@@ -66,9 +66,11 @@ def run(args: argparse.Namespace) -> int:
     def call() -> None:
         executor.run_boxed(list(arguments))
 
-    if executor.device.type == "cuda" and executor.options.simulate is None:
+    if executor.is_simulated:
+        print("time: not measured, since the kernels ran on the checking interpreter")
+    elif executor.device.type == "cuda":
         with torch.cuda.device(executor.device):
             print(f"time: {timing.wall_us(call):.1f} us a call, {timing.device_us(call):.1f} us on the device")
     else:
-        print("time: not measured, since the kernels ran on the checking interpreter")
+        print(f"time: {timing.wall_us(call):.1f} us a call")
     return 0

@@ -23,7 +23,7 @@ NATIVE = {
 SLEEF_SUFFIXES = {"erfc": "_u15", "hypot": "_u05", "fmod": "", "nextafter": ""}
 # The bits after the point, and the least normal number.
 FP8_FORMATS = {DType.F8E4M3: (3, 2.0**-6), DType.F8E5M2: (2, 2.0**-14)}
-UNSIGNED = {8: DType.U8, 16: DType.U16}
+UNSIGNED = {8: DType.U8, 16: DType.U16, 32: DType.U32, 64: DType.U64}
 
 
 def in_memory(dtype: DType) -> DType:
@@ -70,10 +70,16 @@ class VectorArithmetic(Arithmetic):
         return super().apply(op, *args)
 
     def _extreme(self, test: str, a: Tile, b: Tile) -> Tile:
-        """One instruction, which passes on the second operand's NaN. `arith.maximumf` takes five, to order zeros."""
+        """The instruction passes on only its second operand's NaN. `arith.maximumf` is slower, as it orders zeros."""
         a, b = (b, a) if b.value in self._numbers else (a, b)
         winner = self.apply("select", self.apply(test, a, b), a, b)
-        return winner if a.value in self._numbers else self.apply("select", self.apply("ne", a, a), a, winner)
+        if a.value in self._numbers:
+            return winner
+        return self.bitcast(self._or_nan(self.bitcast(winner, UNSIGNED[a.dtype.bits]), a), a.dtype)
+
+    def _or_nan(self, bits: Tile, x: Tile) -> Tile:
+        """All ones, which is a NaN, where `x` is one. This is quicker than a select."""
+        return self.apply("or", bits, self._vectors.each("arith.extsi", self.apply("ne", x, x), to=bits.dtype))
 
     def _library(self, name: str, args: tuple[Tile, ...]) -> Tile:
         """Numbers take the vector function too, so that a value has the same bits wherever it is computed."""
@@ -127,8 +133,7 @@ class VectorArithmetic(Arithmetic):
         bits = self.bitcast(x, DType.U32)
         if to is DType.BF16:
             up = of("add", of("add", bits, 0x7FFF), of("and", of("shr", bits, 16), 1))
-            rounded = of("and", of("select", of("ne", x, x), 0x7FC00000, up), 0xFFFF0000)
-            return self.bitcast(rounded, DType.F32)._replace(dtype=to)
+            return self.bitcast(of("and", self._or_nan(up, x), 0xFFFF0000), DType.F32)._replace(dtype=to)
         # Adding a number whose last bit is worth the format's own makes the hardware round.
         digits, least = FP8_FORMATS[to]
         size, power = of("abs", x), self.bitcast(of("and", bits, 0x7F800000), DType.F32)

@@ -22,8 +22,8 @@ LEAST_PROGRAMS, MOST_SPLIT = 16, 256
 PARTIAL_RATIO = 32
 # A reduction that walks rows at least this many bytes apart takes few enough at a time for the prefetcher to follow.
 FAR_ROWS = 2048
-# The longest row that a program walks several times, from its cache.
-CACHED_ROW = 32768
+# The longest row whose costly values are kept on the stack.
+KEPT_ROW = 32768
 # Copies of the code: of a short axis taken whole, of a loop's body, and of results that share one costly value.
 SHORT_AXIS, UNROLL, SHARING = 8, 4, 16
 # Copies stop at about this many nodes, which keeps LLVM quick.
@@ -31,7 +31,7 @@ MOST_NODES = 160
 # Work is pairwise from this many points for each element that it loads.
 LEAST_REUSE = 8
 # A float sum takes this many trips before it adds their total to the level above.
-CASCADE = 32
+CASCADE, MOST_LEVELS = 16, 4
 # Rows of a copy are padded by this many elements, or a power of two would put them all in one set of the cache.
 PADDING = 16
 
@@ -109,7 +109,11 @@ class CpuPlanner:
             room = 1
         for axis in (axis for axis in part.order if axis not in self.tilings):
             tile, extent = self._tile(axis), part.extents[axis]
-            if self._is_short(axis, 1 if axis in self.lanes else min(UNROLL, self._room(axis)), tile):
+            # Copies pay only where a loop would do next to nothing in each trip.
+            copies = (
+                min(UNROLL, self._room(axis)) if axis not in self.lanes and room * SHARING >= POINTWISE_CHUNK else 1
+            )
+            if self._is_short(axis, copies, tile):
                 self.tilings[axis] = Tiling(tile, ceil_divide(extent, tile))
             elif room >= 2 * tile:
                 self.tilings[axis] = Loop(tile, self.constraints.unroll or 1, programs=None, trips=room // tile)
@@ -224,20 +228,26 @@ class CpuPlanner:
 
     def _levels(self, axis: str, tiling: Loop) -> int:
         part = self.part
-        sums = any(n.kind == "sum" and n.dtype.is_float and axis in n.axes for n in part.accumulations)
-        if not sums or axis in part.ordered | part.scanned:
+        sums = (node for node in part.accumulations if (node.op, node.kind) == ("reduce", "sum") and axis in node.axes)
+        if not any(node.dtype.is_float for node in sums) or axis in part.ordered:
             return 0
         trips = part.extents[axis] // (tiling.block * (tiling.programs or 1))
-        return (trips > 2 * CASCADE or not part.is_static(axis)) + (trips > 4 * CASCADE**2)
+        levels = sum(trips > 2 * CASCADE**level for level in range(1, MOST_LEVELS + 1))
+        # Short rows of symbolic length share the variant of longer ones.
+        return levels if part.is_static(axis) else max(levels, 1)
 
     def _cached(self, axis: str, tiling: Loop) -> int:
         part = self.part
         held = part.size(self.space - part.rows) * math.prod(self.tilings[row].block for row in part.rows)
-        if self.pairwise or self.constraints.strategy == "loop" or part.extents[axis] > CACHED_ROW:
+        if (
+            self.pairwise
+            or self.constraints.strategy == "loop"
+            or not (part.is_static(axis) or part.extents[axis] <= KEPT_ROW)
+        ):
             return 0
         if held * part.heavy[0].node.dtype.itemsize > part.situation.target.cache_bytes // 2:
             return 0
-        return ceil_divide(part.extents[axis] if part.is_static(axis) else CACHED_ROW, tiling.tile) * tiling.tile
+        return ceil_divide(part.extents[axis] if part.is_static(axis) else KEPT_ROW, tiling.tile) * tiling.tile
 
 
 def _read_after_writing(part: Part, plan: Plan) -> set[Node]:

@@ -13,7 +13,7 @@ from braze.passes.nest.kernel import Kernel
 from braze.passes.nest.nest import Node, reachable
 from braze.passes.schedule.accumulators import Merge, combine, identity, sources
 from braze.passes.schedule.builder import Builder
-from braze.passes.schedule.cpu import CASCADE, Loop
+from braze.passes.schedule.cpu import CASCADE, KEPT_ROW, Loop
 from braze.passes.schedule.cpu_lanes import instructions
 from braze.passes.schedule.grid import Grid, Position
 from braze.passes.schedule.linearize import Instance, Linearizer, Point, States, _at, _state
@@ -33,7 +33,12 @@ def _kept(stage: Stage, sweeps: dict[Node, Sweep]) -> dict[Sweep, list[Node]]:
     needs: dict[Node, set[Sweep]] = defaultdict(set)
     for root, sweep in sweeps.items():
         axis, tiling = sweep.axes[-1], tilings[sweep.axes[-1]]
-        if len(sweep.axes) == 1 and isinstance(tiling, Loop) and tiling.cached and not stage.part.scanned:
+        if (
+            len(sweep.axes) == 1
+            and isinstance(tiling, Loop)
+            and 0 < tiling.cached <= KEPT_ROW
+            and not stage.part.scanned
+        ):
             for node in reachable(sources(root), stop=lambda node: node.op == "reduce"):
                 if axis in node.free and node.op != "reduce" and node.free & lanes <= {axis}:
                     needs[node].add(sweep)
@@ -139,7 +144,8 @@ class _Linearizer(Linearizer):
 
             def group(trip: Size, carried: States) -> States:
                 own = span if trips % span == 0 else expr.minimum(span, trips - trip * span)
-                return self._joined(carried, blocks(first + trip * span, own, level - 1, self._fresh(carried)))
+                after = blocks(first + trip * span, own, level - 1, carried | self._fresh(states))
+                return after | self._joined({instance: carried[instance] for instance in states}, after)
 
             span = CASCADE**level
             return self._loop(axis, expr.ceil_divide(trips, span), start, group if level else block)

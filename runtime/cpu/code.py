@@ -17,8 +17,11 @@ from braze.runtime.cache import Cache, digest
 from braze.runtime.cpu import elf, host
 
 PIPELINE = "builtin.module(convert-scf-to-cf,convert-vector-to-llvm,convert-to-llvm,reconcile-unrealized-casts)"
-# The loops are vectorised and unrolled already. Level 2 compiles a third slower, and runs no faster.
+# The loops are vectorised and unrolled already, which is most of what higher levels add.
 OPT_LEVEL = 1
+# The engine looks a name up with this before it, to find a wrapper that unpacks arguments. Named so, a function is
+# found itself.
+PREFIX = "_mlir_"
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +40,7 @@ os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_i
 
 
 def load(source: str, names: Sequence[str], cache: Cache) -> Code:
-    key = digest("cpu", source, host.features(), bindings.build(), PIPELINE, OPT_LEVEL)
+    key = digest("cpu", source, host.features(), bindings.build(), PIPELINE, OPT_LEVEL, PREFIX)
     with _lock:
         if (code := _loaded.get(f"{cache.folder}/{key}")) is None:
             stored = cache.get(key)
@@ -51,10 +54,12 @@ def _linked(image: bytes, names: Sequence[str]) -> Code | None:
         memory, symbols = elf.link(image, host.address_of)
     except elf.Unsupported:
         return None
-    return Code(tuple(symbols[name] for name in names), memory)
+    return Code(tuple(symbols[PREFIX + name] for name in names), memory)
 
 
 def _compiled(source: str, names: Sequence[str], cache: Cache, key: str) -> Code:
+    for name in names:
+        source = source.replace(f"@{name}(", f"@{PREFIX}{name}(")
     module = text.parse_mlir(source)
     passmanager.PassManager.parse(PIPELINE, module.context).run(module.operation)
     # Naming torch's library in `shared_libs` would take half a second for each engine.

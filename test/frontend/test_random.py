@@ -1,8 +1,11 @@
 """The distributions. Each bound is at least five standard errors wide, and the seed is fixed."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 from support import compile_afresh
+
+pytestmark = pytest.mark.usefixtures("each_target")
 
 N = 40_000
 
