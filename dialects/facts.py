@@ -80,22 +80,25 @@ class Facts:
 
     def divisor(self, e: Size) -> int:
         """A number that divides `e`. It is 0 when `e` is, since everything divides that."""
-        found = self._term_divisor(e)
-        for multiple, divisor in self._multiples.items():
-            times, e = expr.divide(e, multiple)
+        return self._divisor(e, self._multiples)
+
+    def _divisor(self, e: Size, multiples: Mapping[Size, int]) -> int:
+        terms = expr.terms_of(e).items()
+        found = math.gcd(*(c * math.prod(self._atom_divisor(atom, multiples) for atom in m) for m, c in terms))
+        for multiple, divisor in multiples.items():
+            times, rest = expr.divide(e, multiple)
             if times != 0 and found:
-                return math.lcm(found, math.gcd(divisor * self.divisor(times), self.divisor(e)))
+                # Taking `s - s // 2` out of `s` leaves `s` inside a quotient, so each multiple is used only once.
+                others = {other: known for other, known in multiples.items() if other != multiple}
+                return math.lcm(found, math.gcd(divisor * self._divisor(times, others), self._divisor(rest, others)))
         return found
 
-    def _term_divisor(self, e: Size) -> int:
-        return math.gcd(*(c * math.prod(map(self._atom_divisor, m)) for m, c in expr.terms_of(e).items()))
-
-    def _atom_divisor(self, atom: str) -> int:
+    def _atom_divisor(self, atom: str, multiples: Mapping[Size, int]) -> int:
         if not isinstance(atom, Atom):
             return self.symbols[atom].divisor if atom in self.symbols else 1
-        above = self.divisor(atom.a)
+        above = self._divisor(atom.a, multiples)
         if atom.op != "//":
-            return math.gcd(above, self.divisor(atom.b))
+            return math.gcd(above, self._divisor(atom.b, multiples))
         return above // abs(atom.b) if isinstance(atom.b, int) and above % atom.b == 0 else 1
 
     def within(self, e: Size, extent: Size) -> bool:

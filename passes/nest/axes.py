@@ -1,10 +1,10 @@
 """Gives a nest the fewest axes that keep its indices free of divisions."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from braze.dialects import expr
 from braze.dialects.expr import Atom, Size
-from braze.passes.nest.nest import Nest, Node, expressions
+from braze.passes.nest.nest import Nest, Node, expressions, reachable
 
 
 def reindexed(nest: Nest, stores: list[Node], index: Callable[[Nest, str], Size]) -> Nest:
@@ -12,6 +12,17 @@ def reindexed(nest: Nest, stores: list[Node], index: Callable[[Nest, str], Size]
     new = Nest(nest.symbols)
     new.stores = new.copy(stores, {name: index(new, name) for name in nest.axes})
     return new
+
+
+def connected(nest: Nest, stores: Iterable[Node]) -> list[list[Node]]:
+    """The stores in groups that share no axis, and so can run side by side."""
+    groups: list[tuple[set[str], list[Node]]] = []
+    for store in stores:
+        axes = set(nest.axes_of(reachable([store])))
+        linked = [group for group in groups if group[0] & axes or not (group[0] or axes)]
+        groups = [group for group in groups if not any(group is other for other in linked)]
+        groups.append((axes.union(*(g[0] for g in linked)), [*(s for g in linked for s in g[1]), store]))
+    return [group for _, group in groups]
 
 
 def normalized(nest: Nest) -> Nest:

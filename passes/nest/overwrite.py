@@ -5,6 +5,7 @@ from braze.dialects.facts import Symbol
 from braze.dialects.graph import Function, Value
 from braze.dialects.lowered import is_scheduled
 from braze.dialects.types import TensorType, type_symbols
+from braze.passes.nest.axes import connected
 from braze.passes.nest.kernel import Kernel
 from braze.passes.nest.nest import Node, reachable
 
@@ -46,4 +47,10 @@ def overwrites_safely(kernel: Kernel, source: Value, output: Value) -> bool:
             return False
     # A reduction that does not span the store's axes is repeated by programs that write other elements.
     readers = [node for node in awaited if not loads.isdisjoint(reachable([node]))]
-    return all(store.free <= node.free.union(node.axes) and node.free <= store.free for node in readers)
+    if not all(store.free <= node.free.union(node.axes) for node in readers):
+        return False
+    # One that varies along more than the rows may be taken again in each trip of a loop, after some stores.
+    (group,) = (stores for stores in connected(kernel.nest, kernel.nest.stores) if store in stores)
+    loops = [node for node in reachable(group) if node.op in ("store", "reduce", "scan")]
+    varying = {axis for reader in readers for axis in reader.free.difference(reader.axes)}
+    return all(varying <= node.free.difference(node.axes) for node in loops)

@@ -34,8 +34,8 @@ class Grid:
                 self.counts[axis] = count
         program: Size = expr.symbol(PROGRAM)
         for at, (axis, count) in enumerate(self.counts.items(), 1):
-            self.coordinates[axis] = program if at == len(self.counts) else program % count
-            program = program // count
+            self.coordinates[axis] = program if at == len(self.counts) else expr.remainder(program, count)
+            program = expr.floor_divide(program, count)
 
     @property
     def programs(self) -> Size:

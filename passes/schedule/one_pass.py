@@ -68,6 +68,14 @@ class _Expansion:
             raise _NoExpansion
         return self._reduce("center", leaf, self._reduce("sum", self.nest.constant(1, self.dtype)))
 
+    def _deviation(self, leaf: Node, linear: Node) -> Node:
+        """The anchor of a leaf of a linear node. A peak that the node is not measured from may be an outlier."""
+        wide = self.nest.convert(leaf, self.dtype)
+        extremes = {node.kind for node in reachable([linear]) if node.op == "reduce" and node.args[0] is wide}
+        if not self.centered and ("max" not in extremes or "min" in extremes):
+            raise _NoExpansion
+        return self._anchor(leaf)
+
     def _slopes(self, node: Node) -> dict[Node, float] | None:
         """How a node depends on the values that need no waiting, if it does so linearly."""
         if node not in self.mixed:
@@ -99,7 +107,7 @@ class _Expansion:
             return [_Term(weights=wide) if self._varies(node) else _Term(outside=wide)]
         if (slopes := self._slopes(node)) is not None:
             scales = {leaf: () if slope == 1 else (nest.constant(slope, self.dtype),) for leaf, slope in slopes.items()}
-            linear = [_Term(scale, deviations=(self._anchor(leaf),)) for leaf, scale in scales.items()]
+            linear = [_Term(scale, deviations=(self._deviation(leaf, node),)) for leaf, scale in scales.items()]
             return [*linear, _Term((self._at_anchors(node),))]
         minus = _Term((nest.constant(-1, self.dtype),))
         match node.op, node.args:

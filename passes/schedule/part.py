@@ -25,6 +25,8 @@ FEW_ROWS, MANY_ROWS, LONG_ROW = 32, 1 << 16, 4096
 # An access smaller than this part of the largest has no say in the layout.
 HEAVY_SHARE = 1 / 8
 MOST_CASES = 4
+# Enough programs to fill the device, if each takes one row.
+ODD_ROWS = 1024
 
 
 @dataclass
@@ -73,17 +75,6 @@ class Access:
     @property
     def fastest(self) -> str | None:
         return min(self.strides, key=self.strides.__getitem__, default=None)
-
-
-def connected(nest: Nest, stores: Iterable[Node]) -> list[list[Node]]:
-    """The stores in groups that share no axis, and so can run side by side."""
-    groups: list[tuple[set[str], list[Node]]] = []
-    for store in stores:
-        axes = set(nest.axes_of(reachable([store])))
-        linked = [group for group in groups if group[0] & axes or not (group[0] or axes)]
-        groups = [group for group in groups if not any(group is other for other in linked)]
-        groups.append((axes.union(*(g[0] for g in linked)), [*(s for g in linked for s in g[1]), store]))
-    return [group for _, group in groups]
 
 
 class Part:
@@ -168,10 +159,12 @@ class Part:
 
     def _has_long_odd_rows(self) -> bool:
         """Pointwise work on many such rows is best done a row at a time, from each row's first aligned address."""
-        if self.aligned or self.accumulations or len(self.leading) != 1 or len({a.node.index for a in self.heavy}) > 1:
+        if self.aligned or self.accumulations or len(self.leading) != 1:
+            return False
+        if len({access.node.index for access in self.accesses if self.order[0] in access.strides}) > 1:
             return False
         length, *others = (self.situation.value(self.nest.axes[axis], self.nest) for axis in self.order)
-        return length > LONG_ROW and math.prod(others) >= 8 * FEW_ROWS
+        return length > LONG_ROW and math.prod(others) >= ODD_ROWS
 
     def _planned_extent(self, axis: str) -> int:
         extent = self.nest.axes[axis]

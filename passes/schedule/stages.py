@@ -10,13 +10,13 @@ from braze.dialects.expr import Size
 from braze.dialects.graph import Value
 from braze.dialects.target import Cpu
 from braze.dialects.types import DType, TensorType, contiguous_strides
-from braze.passes.nest.axes import normalized, reindexed
+from braze.passes.nest.axes import connected, normalized, reindexed
 from braze.passes.nest.nest import Nest, Node, reachable
 from braze.passes.schedule.accumulators import Merge, State, combine, identity, sources
 from braze.passes.schedule.cpu import CpuPlanner, staged
 from braze.passes.schedule.one_pass import mergeable
 from braze.passes.schedule.pairwise import plan_pairwise
-from braze.passes.schedule.part import MOST_CASES, Part, Situation, connected
+from braze.passes.schedule.part import MOST_CASES, Part, Situation
 from braze.passes.schedule.plan import Plan, Tiling, power_above
 from braze.passes.schedule.streaming import MOST_FINISHING, Streaming
 

@@ -51,7 +51,7 @@ class Indices:
         for group in varying:
             # Each stride is one scalar, so that what is known of it can be said.
             strides: dict[expr.Monomial, Size] = defaultdict(int)
-            for monomial, scale in expr.terms_of(group).items():
+            for monomial, scale in sorted(expr.terms_of(group).items()):
                 moving = tuple(atom for atom in monomial if self._atom(atom).lanes)
                 strides[moving] += expr.from_terms({tuple(atom for atom in monomial if atom not in moving): scale})
             for moving, stride in strides.items():

@@ -1,0 +1,45 @@
+"""Programs that once went wrong, most of them shrunk by `braze fuzz`."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import check
+
+from braze.passes.variants import Constraints, Variants
+
+
+@pytest.fixture
+def looped(monkeypatch):
+    choose, forced = Variants.choose, Constraints(strategy="loop")
+    monkeypatch.setattr(Variants, "choose", lambda self, sizes, off, _=None: choose(self, sizes, off, forced))
+
+
+def test_an_update_does_not_reach_a_reduction_that_a_loop_repeats(looped, device):
+    def f(x, y, w):
+        x.copy_(x - x.amax(0, keepdim=True) - x.amax(1, keepdim=True))
+        y.copy_(y - y.amax(0, keepdim=True) - w.amax(1, keepdim=True))
+
+    check(f, *(torch.randn(40, 50, device=device) for _ in range(3)))
+
+
+def test_deviations_are_not_taken_about_an_outlier(looped, device):
+    def f(x):
+        return (x - x.amin(1, keepdim=True)).sum(1)
+
+    x = torch.rand(2, 3000, device=device) * 30
+    x[:, 5] = 1e7
+    check(f, x, rtol=2e-5)
+
+
+def test_halves_of_a_symbolic_size(device):
+    def f(x):
+        return torch.cat(x.chunk(2)[::-1])
+
+    check(f, torch.randn(64, device=device), then=[(torch.randn(257, device=device),)], dynamic=True)
+
+
+def test_a_copy_with_two_empty_axes(device):
+    def f(x, y):
+        x.index_copy_(2, torch.zeros(1, dtype=torch.int64, device=device), y)
+
+    check(f, *(torch.ones(0, 3, 1, 0, device=device) for _ in range(2)))
