@@ -23,7 +23,7 @@ ATTEMPTS = 200
 class Builder:
     def __init__(self, seed: int, elements: int) -> None:
         self.random = rng = random.Random(seed)
-        self.elements = rng.choice((min(elements, 300), elements // 8, elements))
+        self.elements = rng.choice((min(elements, 300), max(elements // 8, 1), elements))
         self.grad = rng.random() < 0.25
         self.dtype = rng.choice(FLOATS if self.grad or rng.random() < 0.7 else INTEGERS)
         self.fills = FILLS if rng.random() < 0.6 else FILLS[:1]
@@ -41,6 +41,10 @@ class Builder:
         return rng.choice((tile, tile, tile - 1, tile + 1, tile * 3 // 4, rng.randint(tile // 2, tile)))
 
     def shape(self) -> list[int]:
+        if self.random.random() < 0.2:
+            # Equal sizes let any two axes meet.
+            rank = self.random.choice((2, 2, 3))
+            return [self.size(int(self.elements ** (1 / rank)))] * rank
         shape: list[int] = []
         for _ in range(self.random.choice((1, 2, 2, 2, 2, 3, 3, 3, 4, 4, 5))):
             most = self.elements // max(math.prod(shape), 1)
@@ -239,10 +243,10 @@ def generate(seed: int, elements: int, settings: Settings) -> Program:
     builder = Builder(seed, elements)
     rng = builder.random
     families = [family for family in templates.FAMILIES if rng.random() < 0.65] or list(templates.FAMILIES)
-    dynamic, sized_by_data = rng.random() < 0.15, rng.random() < 0.03
+    dynamic, sized_by_data = rng.random() < 0.2, rng.random() < 0.06
     families += [(templates.SIZED_BY_DATA, 4)] * sized_by_data
     builder.input(builder.shape(), builder.dtype)
-    length = rng.randint(2, 12)
+    length = rng.randint(3, 16)
     for _ in range(ATTEMPTS):
         if len(builder.statements) == length:
             break

@@ -55,6 +55,7 @@ REDUCTIONS = [
         ({x} * {y}).sum({d}, keepdim={keep}) ; {x}.sum({d}, keepdim=True) + {x}.sum({e}, keepdim=True)
         ({x}.unsqueeze(-2) - {rows}).square().sum(-1) ; ({x}.unsqueeze(-2) * {rows}).amax(-1)
         {x} / {x}.sum({d}, keepdim=True) ; {x} == {x}.amax({d}, keepdim=True)
+        (({x} - {x}.amin({d}, keepdim=True)) * {y}).sum({d}) ; ({x}.log_softmax({d}) * {y}).sum({d}, keepdim={keep})
     """),
 ]
 
@@ -77,7 +78,8 @@ NETWORKS = _lines("""
 VIEWS = _lines("""
     {x}.transpose({d}, {e}) ; {x}.permute({permutation}) ; {x}[{slices}] ; {x}[{slices}] ; {x}[{slices}]
     {x}.select({d}, {position}) ; {x}.unsqueeze({d}) ; {x}.squeeze() ; {x}.flatten() ; {x}.flatten({d})
-    {x}.reshape({reshaped}) ; {x}.reshape({reshaped}) ; {x}.reshape({x}.shape[::-1]) ; {x}.unflatten({d}, ({factor}, -1))
+    {x}.reshape({reshaped}) ; {x}.reshape({reshaped}) ; {x}.reshape({x}.shape[::-1])
+    {x}.unflatten({d}, ({factor}, -1))
     {x}.expand({small}, *{x}.shape) ; {x}.expand_as({earlier}) ; {x}.diagonal({whole}, {d}, {e})
     {x}.unfold({d}, {small}, {small}) ; {x}.chunk({small}, {d})[-{bit}] ; {x}.contiguous() ; {x}.clone()
     {x}.flip({dims}) ; {x}.roll({whole}, {d}) ; {x}.roll({whole}) ; {x}.repeat({repeats})
@@ -104,14 +106,19 @@ INDEXING = _lines("""
 """)
 
 # Only Dynamo traces these.
-SIZED_BY_DATA = _lines("{x}[{x} > 0] ; {x}.nonzero() ; {x}[{before}{integers_along} > 0] ; {x}.masked_select({m})")
+SIZED_BY_DATA = _lines("""
+    {x}[{x} > 0] ; {x}.nonzero() ; {x}.masked_select({m}) ; {x}[{before}{integers_along} > 0]
+    {x}[{before}{integers_along} > 35] ; {x}[{before}{integers_along} == 77]
+""")
 
 UPDATES = _lines("""
     {x}.add_({apart}) ; {x}.mul_({apart}) ; {x}.copy_({apart}) ; {x}.add_({whole}) ; {x}.mul_(2) ; {x}.neg_()
     {x}[{slices}] = {whole} ; {x}[{slices}] *= 2 ; {x}[{slices}] += 1 ; {x}.select({d}, {position}).zero_()
     {x}.masked_fill_({m}.clone(), {whole}) ; {x}.copy_({x}.flip({dims})) ; {x}.copy_({x}.roll(1, {d}))
     {x}.add_({x}.transpose({d}, {e}).clone()) ; {x}.sub_({x}.amax({dims}, keepdim=True)) ; {x}.copy_({x}.cummax({d})[0])
-    {x}[{before}1:] = {x}[{before}:-1].clone() ; {x}.index_fill_({d}, {index}, {whole}) ; {x}.diagonal(0, {d}, {e}).add_(1)
+    {x}[{before}1:] = {x}[{before}:-1].clone() ; {x}.index_fill_({d}, {index}, {whole})
+    {x}.diagonal(0, {d}, {e}).add_(1) ; {x}.sub_({x}.amax({d}, keepdim=True) - {y}.amin(-1, keepdim=True))
+    {x}.copy_({x}.softmax({d})) ; {x}.add_({x}.sum({d}, keepdim=True)) ; {x}.scatter_({d}, {indices}, {whole})
     {x}.index_copy_({d}, {distinct}, {same}.clone()) ; {x}[{before}{index}] = {whole}
 """)
 
