@@ -10,10 +10,21 @@ from braze.dialects.tensor_ops import CALL, CALL_ATTRS
 from braze.dialects.types import OBJECT, SizeType, TensorType, Type
 
 VALUE = "!host.value"
+STREAM = optional(INT)
+MOST_STREAMS = 32
 
 
 def is_bufferized(main: Function) -> bool:
     return any(op.name.startswith("host.") for op in main.ops)
+
+
+def stream_of(op: Op) -> int:
+    """0 is the caller's."""
+    return int(op.attrs.get("stream", 0))
+
+
+def stream_count(main: Function) -> int:
+    return 1 + max(map(stream_of, main.ops))
 
 
 def type_of(value: Value) -> Type:
@@ -58,9 +69,9 @@ def _size(op: Op) -> None:
     _host_values(op)
 
 
-@define("host.alloc", layout=LAYOUT)
+@define("host.alloc", layout=LAYOUT, stream=STREAM)
 def _alloc(op: Op) -> None:
-    """A new buffer, with unspecified contents."""
+    """A new buffer, with unspecified contents. Once released, its memory may serve later work on its `stream`."""
     _host_values(op)
 
 
@@ -76,7 +87,7 @@ def _view(op: Op) -> None:
     _host_values(op)
 
 
-@define("host.launch", "values*", "", kernel=STRING, copy=FLAG)
+@define("host.launch", "values*", "", kernel=STRING, copy=FLAG, stream=STREAM)
 def _launch(op: Op) -> None:
     """Runs a kernel on its arguments, then the buffers for its results. `copy` marks one that only copies.
 
@@ -93,6 +104,7 @@ def _launch(op: Op) -> None:
     types=list_of(TYPE),
     writes=optional(list_of(INT)),
     out=FLAG,
+    stream=STREAM,
 )
 def _call(op: Op) -> None:
     """A `braze.call` with results of these `types`, that updates the operands at `writes`.
@@ -111,6 +123,16 @@ def _release(op: Op) -> None:
     _host_values(op)
 
 
+@define("host.record", "", "", event=INT, stream=STREAM)
+def _record(op: Op) -> None:
+    """Numbers the point that a stream has reached. An op with no `stream` is on the caller's."""
+
+
+@define("host.wait", "", "", event=INT, stream=STREAM)
+def _wait(op: Op) -> None:
+    """Holds back the later work of a stream until the event's point is reached."""
+
+
 def verify_program(module: Module) -> None:
     """The invariants that span ops: operands have the layouts that their users expect, and none has ended."""
     for op in module.main.ops:
@@ -121,6 +143,7 @@ def verify_program(module: Module) -> None:
     base: dict[Value, Value] = {}
     ended: set[Value] = set()
     ending: list[Value] = []
+    _verify_events(module.main)
     for op in module.main.ops[:-1]:
         require(op, op.name.startswith("host."), "cannot stand in a host program")
         _verify_operands(op, module)
@@ -143,6 +166,17 @@ def verify_program(module: Module) -> None:
         assert value.op is not None
         held = value.op.operands[0]
         require(value.op, base.get(held, held) not in ended, "returns a buffer that is later released or reused")
+
+
+def _verify_events(main: Function) -> None:
+    recorded: set[int] = set()
+    for op in main.ops:
+        require(op, 0 <= stream_of(op) < MOST_STREAMS, f"needs a stream from 0 to {MOST_STREAMS - 1}")
+        if op.name == "host.record":
+            require(op, op.attrs["event"] not in recorded, "records an event for the second time")
+            recorded.add(op.attrs["event"])
+        elif op.name == "host.wait":
+            require(op, op.attrs["event"] in recorded, "waits for an event that has not been recorded")
 
 
 def _verify_pairs(op: Op) -> None:

@@ -61,6 +61,10 @@ class GraphReport:
         return self.executor.streams
 
     @property
+    def not_replayed(self) -> str | None:
+        return self.executor.not_replayed
+
+    @property
     def stages(self) -> dict[str, str]:
         return self.executor.stages
 
@@ -83,6 +87,8 @@ class GraphReport:
             "fallbacks": self.fallbacks,
         }
         lines = [f"{title}: {_tally(names)}" for title, names in lists.items() if names]
+        if self.not_replayed:
+            lines.append(f"not replayed: {self.not_replayed}")
         return lines + [f"not fused: {reason}" for reason in dict.fromkeys(self.refused)]
 
 

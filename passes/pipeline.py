@@ -5,15 +5,17 @@ from collections.abc import Iterable
 from braze.dialects import text
 from braze.dialects.graph import Module
 from braze.passes.base import Pass
+from braze.passes.channels_last import ChannelsLast
 from braze.passes.fusion import FuseElementwise, FuseIndependent, FuseReductions
-from braze.passes.host import Bufferize, OrderLaunches, ReuseBuffers
+from braze.passes.host import AssignStreams, Bufferize, OrderLaunches, ReuseBuffers
 from braze.passes.llvm import LowerToLLVM
+from braze.passes.pad_products import PadProducts
 from braze.passes.print_facts import PrintFacts
 from braze.passes.schedule import Schedule
 from braze.passes.ttir import LowerToTTIR
 
-FUSION: tuple[Pass, ...] = (FuseElementwise(), FuseReductions(), FuseIndependent())
-HOST: tuple[Pass, ...] = (OrderLaunches(), Bufferize(), ReuseBuffers())
+FUSION: tuple[Pass, ...] = (ChannelsLast(), PadProducts(), FuseElementwise(), FuseReductions(), FuseIndependent())
+HOST: tuple[Pass, ...] = (OrderLaunches(), Bufferize(), AssignStreams(), ReuseBuffers())
 # The executor does these for each signature of inputs, through `variants.py`.
 KERNELS: tuple[Pass, ...] = (Schedule(), LowerToLLVM(), LowerToTTIR())
 

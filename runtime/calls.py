@@ -13,6 +13,7 @@ import torch
 
 from braze.dialects.expr import Expr
 from braze.dialects.types import DType
+from braze.passes.host.capture import PHILOX_STATE as PHILOX_STATE
 from braze.runtime.torch_adapter import is_op, plain_returns
 
 TORCH_DTYPES = {
@@ -32,8 +33,6 @@ TORCH_DTYPES = {
     DType.F32: torch.float32,
     DType.F64: torch.float64,
 }
-
-PHILOX_STATE = "braze.philox_state"
 
 _NAMED: dict[str, type] = {
     "dtype": torch.dtype,

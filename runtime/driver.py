@@ -1,7 +1,8 @@
 """The few calls of the CUDA driver that the runtime makes."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from cuda.bindings import driver as cuda
@@ -20,6 +21,13 @@ class Function(NamedTuple):
     handle: Any
     max_threads: int
     local_bytes: int
+
+
+class Node(NamedTuple):
+    """A launch in a graph."""
+
+    handle: Any
+    launch: Any
 
 
 def _checked(function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
@@ -52,8 +60,9 @@ def shared_memory_limit(device: int) -> int:
 def load(binary: Binary, device: int) -> Function:
     """`device` must be current. Code is never unloaded, since a graph that the user captured may still run it."""
     bind_context(device)
-    module = _checked(cuda.cuModuleLoadData, binary.image)
-    handle = _checked(cuda.cuModuleGetFunction, module, binary.entry.encode())
+    with _beside_captures():
+        module = _checked(cuda.cuModuleLoadData, binary.image)
+        handle = _checked(cuda.cuModuleGetFunction, module, binary.entry.encode())
     names = cuda.CUfunction_attribute
     if binary.shared_bytes > DEFAULT_SHARED_BYTES:
         _checked(
@@ -74,8 +83,80 @@ def starter(binary: Binary, device: int, programs: int, stream: int, parameters:
     )
 
 
-def retry(start: Callable[[], tuple[Any]], device: int, name: str) -> None:
+def retry(start: Callable[[], tuple[Any]], device: int, what: str) -> None:
     """After a launch has failed. Checking for a context first would slow every launch."""
     bind_context(device)
     if status := start()[0]:
-        raise DriverError(f"the launch of the kernel {name} failed: {status.name}")
+        raise DriverError(f"the launch of the {what} failed: {status.name}")
+
+
+@contextlib.contextmanager
+def _beside_captures() -> Iterator[None]:
+    """For calls that would otherwise ruin a capture that the user has under way."""
+    mode = _checked(cuda.cuThreadExchangeStreamCaptureMode, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+    try:
+        yield
+    finally:
+        _checked(cuda.cuThreadExchangeStreamCaptureMode, mode)
+
+
+def new_stream(device: int) -> int:
+    bind_context(device)
+    return int(_checked(cuda.cuStreamCreate, cuda.CUstream_flags.CU_STREAM_NON_BLOCKING.value))
+
+
+def copy(size: int, stream: int, device: int, target: int, source: int) -> None:
+    if size and cuda.cuMemcpyDtoDAsync(target, source, size, stream)[0]:
+        retry(functools.partial(cuda.cuMemcpyDtoDAsync, target, source, size, stream), device, "copy")
+
+
+def capture(stream: int, body: Callable[[], Any]) -> Any:
+    """The graph of what `body` queues on the stream, and on others that fork from it. None of it runs."""
+    _checked(cuda.cuStreamBeginCapture, stream, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+    try:
+        body()
+    except BaseException:
+        status, graph = cuda.cuStreamEndCapture(stream)
+        if not status:
+            cuda.cuGraphDestroy(graph)
+        raise
+    return _checked(cuda.cuStreamEndCapture, stream)
+
+
+def capture_launch(binary: Binary, device: int, programs: int, stream: int, parameters: int) -> Node:
+    """Launch on a stream that is being captured."""
+    if status := starter(binary, device, programs, stream, parameters)()[0]:
+        raise DriverError(f"the launch of the kernel {binary.entry} failed: {status.name}")
+    # What the stream's next node would depend on.
+    (node,) = cuda.cuStreamGetCaptureInfo(stream)[4]
+    launch = cuda.CUDA_KERNEL_NODE_PARAMS()
+    launch.func, launch.kernelParams, launch.sharedMemBytes = (
+        load(binary, device).handle,
+        parameters,
+        binary.shared_bytes,
+    )
+    launch.gridDimX, launch.gridDimY, launch.gridDimZ = programs, 1, 1
+    launch.blockDimX, launch.blockDimY, launch.blockDimZ = 32 * binary.warps, 1, 1
+    # By value: the bindings may point into the driver's own list.
+    return Node(cuda.CUgraphNode(int(node)), launch)
+
+
+def instantiate(graph: Any) -> Any:
+    return _checked(cuda.cuGraphInstantiate, graph, 0)
+
+
+def graph_starter(executable: Any, stream: int) -> Callable[[], tuple[Any]]:
+    return functools.partial(cuda.cuGraphLaunch, executable, cuda.CUstream(stream))
+
+
+def update(executable: Any, node: Node, device: int) -> None:
+    """Read a node's parameters again."""
+    if cuda.cuGraphExecKernelNodeSetParams(executable, *node)[0]:
+        retry(functools.partial(cuda.cuGraphExecKernelNodeSetParams, executable, *node), device, "patched graph")
+
+
+def destroy(graph: Any, executable: Any) -> None:
+    """Launches that are queued still run. The collector calls this, at any time, so a failure is not raised."""
+    with contextlib.suppress(DriverError), _beside_captures():
+        cuda.cuGraphExecDestroy(executable)
+        cuda.cuGraphDestroy(graph)

@@ -1,23 +1,28 @@
 """The executor: compiles a program from any stage, and runs it."""
 
+import dataclasses
+import functools
 import itertools
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from braze.dialects import text
-from braze.dialects.graph import Module
-from braze.dialects.host_ops import is_bufferized
+from braze.dialects.graph import IRError, Module
+from braze.dialects.host_ops import is_bufferized, stream_count
 from braze.dialects.lowered import is_scheduled
 from braze.dialects.types import TensorType
 from braze.passes import pipeline
+from braze.passes.host import AssignStreams
 from braze.passes.host.aliasing import written_inputs
+from braze.passes.host.capture import Costs, obstacle
 from braze.passes.host.checker import Meaning
 from braze.passes.host.footprint import footprint, typical_sizes
+from braze.passes.host.seed import load_seeds, seed_calls
 from braze.passes.variants import Constraints
 from braze.runtime.admission import check_apart, check_kinds
 from braze.runtime.cache import Cache, default_folder
@@ -27,6 +32,9 @@ from braze.runtime.machine import Machine
 from braze.runtime.options import Options
 from braze.runtime.program import Entry, Program
 from braze.runtime.symbols import solve
+
+if TYPE_CHECKING:
+    from braze.runtime.replay.policy import Replays
 
 _dumps = itertools.count()
 
@@ -71,6 +79,38 @@ class Executor:
         self._boxed = self._program(Entry())
         self.run_boxed = self._boxed.run
         self._write({"host.py": self._boxed.text})
+        self._replays: Replays | None = None
+        self._not_replayed = self._set_up_replay()
+
+    def _set_up_replay(self) -> str | None:
+        """Returns why there will be none."""
+        module, always = self.module, self.options.replay is True
+        if not self.options.replay:
+            return "the option 'replay' is off"
+        if self.device.type != "cuda" and self.options.simulate is None:
+            return "it is not on a GPU"
+        # With symbols, each signature is judged by itself. A simulated program is judged, and always runs normally.
+        deferred = module.symbols and self._machine.has_graphs
+        if problem := obstacle(module) or (None if always or deferred else Costs(module).drawback()):
+            return problem
+        if not self._machine.has_graphs:
+            return None
+        # The CUDA bindings are not installed everywhere.
+        from braze.runtime.replay.policy import Replays
+
+        try:
+            self._replays = Replays(module, self._machine, self._bank, self._objects, always)
+        except IRError:
+            return "its inputs do not give all of its sizes"
+        replay, run = self._replays.shell.run, self._boxed.run
+        self._write({"replay.py": self._replays.shell.text})
+
+        def replay_or_run(inputs: list[Any]) -> list[Any]:
+            outputs = replay(inputs)
+            return run(inputs) if outputs is None else outputs
+
+        self.run_boxed = replay_or_run
+        return None
 
     def _run_passes(self, keep_stages: bool) -> None:
         module, stages = self.module, self.stages if keep_stages else None
@@ -82,7 +122,10 @@ class Executor:
         pipeline.run_levels(module, [pipeline.FUSION], stages=stages)
         checked = self.options.simulate is not None or self.options.verify
         meaning = Meaning(module) if checked and not is_bufferized(module.main) else None
-        pipeline.run_levels(module, [pipeline.HOST], stages=stages)
+        most = AssignStreams.streams if self.options.streams == "auto" else self.options.streams
+        streams = AssignStreams(most if self.options.replay else 1, replayed=self.options.replay is True)
+        host = [streams if isinstance(step, AssignStreams) else step for step in pipeline.HOST]
+        pipeline.run_levels(module, [host], stages=stages)
         if meaning:
             meaning.check(module)
         if keep_stages:
@@ -104,8 +147,20 @@ class Executor:
     def _program(self, entry: Entry) -> Program:
         with self._lock:
             if entry not in self._programs:
-                self._programs[entry] = Program(self.module, self._machine, self._bank, self._objects, entry)
+                draws = self._machine.has_graphs and seed_calls(self.module)
+                captured = functools.partial(self._run_captured, entry) if draws else None
+                self._programs[entry] = Program(self.module, self._machine, self._bank, self._objects, entry, captured)
             return self._programs[entry]
+
+    @functools.cached_property
+    def _captured(self) -> "Executor":
+        """The same program for a user's capture, where a seed that is passed by value would never change."""
+        module = text.parse(text.format(self.module))
+        load_seeds(module)
+        return Executor(module, self.device, dataclasses.replace(self.options, replay=False, dump=None), self._objects)
+
+    def _run_captured(self, entry: Entry, arguments: list[Any], constraints: Wishes) -> list[Any]:
+        return self._captured._program(entry).run(arguments, constraints)
 
     def __call__(
         self,
@@ -194,7 +249,18 @@ class Executor:
 
     @property
     def streams(self) -> int:
-        return 1
+        """How many a replay uses. An ordinary call uses one."""
+        return stream_count(self.module.main)
+
+    @property
+    def not_replayed(self) -> str | None:
+        """Why the program, or the latest of its signatures to be refused, is not replayed."""
+        return self._replays.problem if self._replays else self._not_replayed
+
+    @property
+    def graphs(self) -> int:
+        """How many CUDA graphs are held."""
+        return self._replays.graphs if self._replays else 0
 
     @property
     def buffers(self) -> int:
@@ -214,7 +280,7 @@ class Executor:
         return sum(len(program.segments[0].plans) for program in list(self._programs.values()))
 
     def evict(self, *inputs: Any) -> None:
-        """Drop the plans for inputs of these sizes and strides, or all plans if none are given."""
+        """Drop the plans and graphs for inputs of these sizes and strides, or all if none are given."""
         sizes: dict[str, int] | None = None
         if inputs:
             check_kinds("input", [value.type for value in self.module.main.args], inputs)
@@ -223,6 +289,8 @@ class Executor:
         for program in list(self._programs.values()):
             for segment in program.segments[: 1 if inputs else None]:
                 segment.evict(sizes)
+        if self._replays:
+            self._replays.evict(sizes)
 
     def replace_kernel(self, kernel: Kernel | str, code: str) -> None:
         """Run edited TTIR or PTX in the place of one of `kernels`, with the same parameters and grid."""

@@ -1,10 +1,11 @@
 """Launches kernels on a GPU, with all but their operands packed beforehand."""
 
+import contextlib
 import ctypes
 import struct
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 
@@ -28,6 +29,56 @@ MIN_WORKSPACE_BYTES = 4 << 10
 _workspaces: weakref.WeakValueDictionary[tuple[int, ...], torch.Tensor] = weakref.WeakValueDictionary()
 
 
+Record = Callable[[Call, Sequence[int | float]], None]
+
+
+class _Recorder(threading.local):
+    launch: Record | None = None
+
+    def record(self, call: Call, operands: Sequence[int | float]) -> None:
+        assert self.launch is not None, "a launcher that was made for a capture runs only in one"
+        self.launch(call, operands)
+
+
+_recorder = _Recorder()
+
+
+@contextlib.contextmanager
+def recorded_by(launch: Record) -> Iterator[None]:
+    """The launchers that this thread makes meanwhile hand their calls to whatever is recording when they run."""
+    _recorder.launch = launch
+    try:
+        yield
+    finally:
+        _recorder.launch = None
+
+
+class Slots:
+    """The parameters of a call. `pack` writes the operands into `values`, and `address` is what the driver takes."""
+
+    def __init__(self, call: Call) -> None:
+        count = len(call.operands) + len(call.scratch) + len(call.symbols) + HIDDEN_PARAMETERS
+        # The parameters, then the address of each. An i32 is the low half of its slot.
+        self.values = (ctypes.c_int64 * (2 * count))()
+        first = ctypes.addressof(self.values)
+        self.values[count:] = [first + SLOT * at for at in range(count)]
+        self.address = first + SLOT * count
+        for at, (value, _) in enumerate(call.symbols, len(call.operands) + len(call.scratch)):
+            self.values[at] = value
+        formats = ("d" if isinstance(kind, DType) and kind.is_float else "q" for kind in call.operands)
+        self.pack = struct.Struct("<" + "".join(formats)).pack_into
+        # By whether it must be zeros.
+        self.scratch_bytes = {False: 0, True: 0}
+        self._scratch = []
+        for at, (size, zeroed) in enumerate(call.scratch, len(call.operands)):
+            self._scratch.append((at, zeroed, self.scratch_bytes[zeroed]))
+            self.scratch_bytes[zeroed] += size + -size % SCRATCH_ALIGNMENT
+
+    def bind_scratch(self, held: Mapping[bool, torch.Tensor]) -> None:
+        for at, zeroed, offset in self._scratch:
+            self.values[at] = held[zeroed].data_ptr() + offset if zeroed in held else 0
+
+
 class Gpu:
     def __init__(self, device: torch.device) -> None:
         major, minor = torch.cuda.get_device_capability(device)
@@ -45,38 +96,28 @@ class Gpu:
         return Fit(spills=function.local_bytes > SPILL_BYTES)
 
     def launcher(self, call: Call) -> Launcher:
-        count = len(call.operands) + len(call.scratch) + len(call.symbols) + HIDDEN_PARAMETERS
-        # The parameters, then the address of each. An i32 is the low half of its slot.
-        slots = (ctypes.c_int64 * (2 * count))()
-        first = ctypes.addressof(slots)
-        slots[count:] = [first + SLOT * at for at in range(count)]
-        for at, (value, _) in enumerate(call.symbols, len(call.operands) + len(call.scratch)):
-            slots[at] = value
-        formats = ("d" if isinstance(kind, DType) and kind.is_float else "q" for kind in call.operands)
-        pack = struct.Struct("<" + "".join(formats)).pack_into
-        index, stream = self.index, self.current_stream(self.index)
-        starts = []
         for kernel, programs in call.launches:
             if programs > MAX_PROGRAMS:
                 raise ValueError(f"the kernel {kernel.name} needs {programs} programs, more than a grid holds")
-            starts.append((driver.starter(kernel.binary, index, programs, stream, first + SLOT * count), kernel.name))
+        if _recorder.launch is not None:
+            return lambda *operands: _recorder.record(call, operands)
+        slots, index, stream = Slots(call), self.index, self.current_stream(self.index)
+        pack, values = slots.pack, slots.values
+        starts = [
+            (driver.starter(kernel.binary, index, programs, stream, slots.address), f"kernel {kernel.name}")
+            for kernel, programs in call.launches
+        ]
 
         def launch(*operands: int | float) -> None:
-            pack(slots, 0, *operands)
-            for start, name in starts:
+            pack(values, 0, *operands)
+            for start, what in starts:
                 if start()[0]:
-                    driver.retry(start, index, name)
+                    driver.retry(start, index, what)
 
-        return self._with_scratch(call, launch, slots, stream) if call.scratch else launch
+        return self._with_scratch(launch, slots, stream) if call.scratch else launch
 
-    def _with_scratch(
-        self, call: Call, launch: Launcher, slots: "ctypes.Array[ctypes.c_int64]", stream: int
-    ) -> Launcher:
-        totals = {False: 0, True: 0}
-        offsets = []
-        for size, zeroed in call.scratch:
-            offsets.append((zeroed, totals[zeroed]))
-            totals[zeroed] += size + -size % SCRATCH_ALIGNMENT
+    def _with_scratch(self, launch: Launcher, slots: Slots, stream: int) -> Launcher:
+        totals = slots.scratch_bytes
         is_capturing, all_kept = self.is_capturing, totals[False] <= KEPT_SCRATCH_BYTES
         kept: dict[bool, torch.Tensor] = {}
         bound = False
@@ -95,8 +136,7 @@ class Gpu:
             if capturing or not bound:
                 bound = False
                 held = {zeroed: memory(zeroed, capturing) for zeroed, total in totals.items() if total}
-                for at, (zeroed, offset) in enumerate(offsets, len(operands)):
-                    slots[at] = held[zeroed].data_ptr() + offset if zeroed in held else 0
+                slots.bind_scratch(held)
                 bound = all_kept and not capturing
             launch(*operands)
 

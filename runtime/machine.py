@@ -64,6 +64,11 @@ class Machine:
         properties = torch.cuda.get_device_properties(self.device)
         return Target(f"sm_{properties.major}{properties.minor}", properties.multi_processor_count)
 
+    @property
+    def has_graphs(self) -> bool:
+        """Whether its work can be captured and replayed."""
+        return self.device.type == "cuda"
+
     def place(self, type: TensorType) -> torch.device:
         return self._named(type.device)
 

@@ -41,7 +41,7 @@ class Entry(NamedTuple):
 
 
 @dataclass(eq=False)
-class _Block:
+class Block:
     """Memory that a variable holds, as a tensor of this layout."""
 
     name: str
@@ -54,24 +54,51 @@ class _Block:
 
 
 class Program:
-    """`run(arguments, constraints)` empties the list, so that inputs can be freed as they die."""
+    """`run(arguments, constraints)` empties the list, so that inputs can be freed as they die. It runs on one stream.
 
-    def __init__(self, module: Module, machine: Machine, bank: KernelBank, objects: Mapping[str, Any], entry: Entry):
+    Inside a capture, a program that has a `captured` form hands over to it.
+    """
+
+    def __init__(
+        self,
+        module: Module,
+        machine: Machine,
+        bank: KernelBank,
+        objects: Mapping[str, Any],
+        entry: Entry,
+        captured: Callable[..., list[Any]] | None = None,
+    ) -> None:
+        self._captured = captured
         self._module, self._machine, self._bank, self._objects, self._entry = module, machine, bank, objects, entry
         self._source, self._aliasing = Source(), Aliasing(module.main)
-        self._blocks: dict[Value, _Block] = {}
+        self._blocks: dict[Value, Block] = {}
         self._variables: dict[Value, str] = {}
         self._symbols_of = functools.cache(lambda name: kernel_symbols(module.kernels[name], module.symbols))
         self._survey()
         self._enter()
-        for op in module.main.ops[:-1]:
-            self._source.loc = op.loc
-            if step := self._STEPS.get(op.name):
-                step(self, op)
+        self._walk()
         self._leave()
         self.segments = self._source.segments
         self.text = self._assemble()
         self.run: Callable[..., list[Any]] = self._source.function(self.text)
+
+    def _walk(self) -> None:
+        for op in self._module.main.ops[:-1]:
+            self._source.loc = op.loc
+            self._step(op)
+
+    def _step(self, op: Op) -> None:
+        match op.name:
+            case "host.alloc":
+                self._alloc(op)
+            case "host.reuse":
+                self._reuse(op)
+            case "host.release":
+                self._release(op)
+            case "host.launch":
+                self._launch(op)
+            case "host.call":
+                self._call(op)
 
     def _survey(self) -> None:
         main, place = self._module.main, self._aliasing.place
@@ -100,11 +127,11 @@ class Program:
     def _hold(self, value: Value, name: str, aligned: bool) -> None:
         type = type_of(value)
         if isinstance(type, TensorType):
-            self._blocks[value] = _Block(name, type, aligned)
+            self._blocks[value] = Block(name, type, aligned)
         else:
             self._variables[value] = name
 
-    def _address(self, block: _Block) -> str:
+    def _address(self, block: Block) -> str:
         if block.address is None:
             block.address = f"p_{block.name}"
             # An address that goes into a plan's key is read before the plan is looked up.
@@ -128,7 +155,7 @@ class Program:
         arguments = block.name, self._sizes(layout.shape), self._sizes(layout.strides), self._size(offset)
         return Code(f"{self._source.constant(torch_adapter.reinterpret)}({', '.join(arguments)})")
 
-    def _shadow(self, action: str, block: _Block) -> None:
+    def _shadow(self, action: str, block: Block) -> None:
         if shadow := self._machine.shadow(block.layout):
             size = "" if action == "forget" else f", {self._extent(block.layout)}"
             self._source.line(f"{self._source.constant(shadow)}.{action}({block.name}{size})")
@@ -191,25 +218,27 @@ class Program:
             source.line(f"{listed}, = copies")
             source.line(f"return run([{', '.join(self._arguments)}], constraints)")
 
+    def _allocate(self, layout: TensorType) -> Block:
+        source = self._source
+        block = Block(source.fresh("b"), layout, aligned=True, ours=True)
+        if allocate := self._machine.allocator(layout):
+            dtype = source.constant(calls.TORCH_DTYPES[layout.dtype])
+            arguments = f"{self._sizes(layout.shape)}, {self._sizes(layout.strides)}, {dtype}"
+            source.line(f"{block.name} = {source.constant(allocate)}({arguments})")
+        else:
+            source.line(f"{block.name} = {self._layout(layout)}.empty()")
+        self._shadow("poison", block)
+        return block
+
     def _alloc(self, op: Op) -> None:
-        source, last, layout = self._source, op.result, op.attrs["layout"]
+        last, layout = op.result, op.attrs["layout"]
         while last in self._heirs:
             last = self._heirs[last]
         # An output fills its block exactly. So the block can be that very tensor from the start.
-        if last in self._aliasing.returned and layout_of(last).symbols <= source.bound:
+        if last in self._aliasing.returned and layout_of(last).symbols <= self._source.bound:
             layout = layout_of(last)
-        if last in self._given:
-            block = _Block(self._given[last], layout, aligned=False)
-        else:
-            block = _Block(source.fresh("b"), layout, aligned=True, ours=True)
-            if allocate := self._machine.allocator(layout):
-                dtype = source.constant(calls.TORCH_DTYPES[layout.dtype])
-                arguments = f"{self._sizes(layout.shape)}, {self._sizes(layout.strides)}, {dtype}"
-                source.line(f"{block.name} = {source.constant(allocate)}({arguments})")
-            else:
-                source.line(f"{block.name} = {self._layout(layout)}.empty()")
-            self._shadow("poison", block)
-        self._blocks[op.result] = block
+        given = self._given.get(last)
+        self._blocks[op.result] = Block(given, layout, aligned=False) if given else self._allocate(layout)
 
     def _reuse(self, op: Op) -> None:
         block = self._blocks[op.result] = self._blocks[op.operands[0]]
@@ -258,9 +287,8 @@ class Program:
         if keywords := dict(decode(op.attrs.get("kwargs", ()))):
             arguments.append("**" + source.constant(keywords))
         if name == calls.PHILOX_STATE:
-            return (
-                f"{source.constant(rng.philox_state)}({source.constant(self._machine.device)}, {', '.join(arguments)})"
-            )
+            state = rng.captured_state if isinstance(type_of(op.results[0]), TensorType) else rng.philox_state
+            return f"{source.constant(state)}({source.constant(self._machine.device)}, {', '.join(arguments)})"
         if out:
             # Python's own binding of a function parses arguments faster than the op does.
             target = getattr(torch, name.split(".")[1]) if name in OUT_FORMS else calls.resolve(name, self._objects)
@@ -318,6 +346,9 @@ class Program:
             source.line(f"{source.constant(self._machine.simulator.shadow)}.clear()")
         source.line(f"return [{', '.join(results)}]")
 
+    def _unpacking(self) -> list[str]:
+        return [f"{', '.join(self._arguments)}, = arguments", "arguments.clear()"] if self._arguments else []
+
     def _assemble(self) -> str:
         source, machine = self._source, self._machine
         used: set[str] = set()
@@ -325,8 +356,10 @@ class Program:
             segment.carried = tuple(sorted(used))
             used = (used | segment.uses) - {found.symbol for found in segment.sources}
         lines = machine.device_guard(source.constant)
-        if self._arguments:
-            lines += [f"{', '.join(self._arguments)}, = arguments", "arguments.clear()"]
+        if self._captured:
+            lines.append(f"if {source.constant(torch_adapter.cuda_queries()[2])}():")
+            lines.append(f"    return {source.constant(self._captured)}(arguments, constraints)")
+        lines += self._unpacking()
         lane = ", ".join([f"{source.constant(threading.get_ident)}()", *machine.streams(source.constant)])
         for at, (segment, observed, body) in enumerate(zip(self.segments, self._observed, source.bodies, strict=True)):
             lines += [f"p_{name} = {name}.data_ptr()" for name in segment.unaligned]
@@ -335,11 +368,3 @@ class Program:
             find, resolve = source.constant(segment.plans.get), source.constant(segment.resolve)
             lines += [f"{', '.join(segment.names)}, = {find}(key) or {resolve}(key)", *body]
         return "def run(arguments, constraints=None):\n" + "".join(f"    {line}\n" for line in lines)
-
-    _STEPS: Mapping[str, Callable[["Program", Op], None]] = {
-        "host.alloc": _alloc,
-        "host.reuse": _reuse,
-        "host.release": _release,
-        "host.launch": _launch,
-        "host.call": _call,
-    }

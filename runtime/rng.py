@@ -20,3 +20,8 @@ def philox_state(device: torch.device, draws: int) -> tuple[int, int]:
         seed, offset = generator.initial_seed(), generator.get_offset()
         generator.set_offset(offset + OFFSET_PER_DRAW * draws)
     return seed - (seed >> 63 << 64), offset - (offset >> 63 << 64)
+
+
+def captured_state(device: torch.device, draws: int) -> tuple[torch.Tensor, int]:
+    """Inside a capture the generator's state is on the device, for torch's own kernels only. So one draws a seed."""
+    return torch.empty((), dtype=torch.int64, device=device).random_(), 0

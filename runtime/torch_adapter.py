@@ -1,4 +1,4 @@
-"""The private names of torch that the runtime uses, each because it is several times quicker than the public way."""
+"""The private names of torch that the runtime uses, where the public way is several times slower, or missing."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -42,6 +42,8 @@ def leaves(tree: Any) -> list[Any]:
 
 def likeness(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     """A test for tensors with the sizes, strides, dtypes and devices of these. It may also fail for other reasons."""
+    if not tensors:
+        return lambda: True
     first: dict[int, int] = {}
     twins = [first.setdefault(id(tensor), at) for at, tensor in enumerate(tensors)]
     distinct = list(first.values())
@@ -53,3 +55,15 @@ def likeness(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     return lambda *given: (
         all(map(operator.is_, given, [given[at] for at in twins])) and check(*[given[at] for at in distinct])
     )
+
+
+def begin_pool(device: int, pool: tuple[int, int]) -> None:
+    _core._cuda_beginAllocateCurrentThreadToPool(device, pool)
+
+
+def end_pool(device: int, pool: tuple[int, int]) -> None:
+    _core._cuda_endAllocateToPool(device, pool)
+
+
+def release_pool(device: int, pool: tuple[int, int]) -> None:
+    _core._cuda_releasePool(device, pool)

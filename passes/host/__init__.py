@@ -1,7 +1,8 @@
-"""From a graph of kernel calls to a host program: order, buffers, and their reuse."""
+"""From a graph of kernel calls to a host program: order, buffers, streams, and their reuse."""
 
 from braze.passes.host.bufferize import Bufferize
 from braze.passes.host.order import OrderLaunches
 from braze.passes.host.reuse import ReuseBuffers
+from braze.passes.host.streams import AssignStreams
 
-__all__ = ["Bufferize", "OrderLaunches", "ReuseBuffers"]
+__all__ = ["AssignStreams", "Bufferize", "OrderLaunches", "ReuseBuffers"]

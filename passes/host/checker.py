@@ -16,6 +16,7 @@ from braze.dialects.graph import Function, Module, Op, Value
 from braze.dialects.host_ops import type_of
 from braze.dialects.tensor_ops import CALL
 from braze.dialects.types import SizeType, TensorType, Type
+from braze.passes.host.races import check_streams
 from braze.passes.nest import may_overwrite
 
 UNSPECIFIED = "unspecified"
@@ -93,6 +94,7 @@ class Meaning:
     def check(self, module: Module) -> None:
         """Raise `IRError` at the first op that goes wrong."""
         _Run(self, module).run()
+        check_streams(module)
 
 
 @dataclass(eq=False)
@@ -158,7 +160,7 @@ class _Run:
                 self.places[op.result] = _Block(type, Read(UNSPECIFIED, 0, type)), 0
             elif op.name == "host.release":
                 self.released.add(self.places[op.operands[0]][0])
-            else:
+            elif op.name not in ("host.record", "host.wait"):
                 block, offset = self.places[op.operands[0]]
                 self.places[op.result] = block, offset + op.attrs.get("offset", 0)
                 if op.name == "host.reuse":

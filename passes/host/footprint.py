@@ -1,5 +1,6 @@
 """How many bytes tensors take, and how many a host program holds at once."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from braze.dialects import expr
@@ -28,18 +29,18 @@ def _typical(known: Symbol) -> int:
 
 
 class Sizes:
-    def __init__(self, module: Module) -> None:
+    def __init__(self, module: Module, values: Mapping[str, int] | None = None) -> None:
         self._facts = Facts(module.symbols)
-        self._typical = typical_sizes(module)
+        self.values = {**typical_sizes(module), **(values or {})}
         self._dense: dict[TensorType, Size | None] = {}
         self._estimates: dict[TensorType, int] = {}
 
     def estimate(self, type: Type) -> int:
-        """Bytes, at the symbols' typical values."""
+        """Bytes, at the symbols' `values`."""
         if not isinstance(type, TensorType):
             return 0
         if type not in self._estimates:
-            span = expr.evaluate(type.numel, self._typical) and expr.evaluate(type.span, self._typical)
+            span = expr.evaluate(type.numel, self.values) and expr.evaluate(type.span, self.values)
             self._estimates[type] = span * type.dtype.itemsize
         return self._estimates[type]
 
@@ -78,8 +79,8 @@ class Footprint:
     bytes_without_reuse: int
 
 
-def footprint(module: Module) -> Footprint:
-    aliasing, sizes = Aliasing(module.main), Sizes(module)
+def footprint(module: Module, sizes: Sizes | None = None) -> Footprint:
+    aliasing, sizes = Aliasing(module.main), sizes or Sizes(module)
     blocks: dict[Value, int] = {}
     buffers = held = peak = total = 0
     for op in module.main.ops:

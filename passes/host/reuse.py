@@ -5,11 +5,12 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from braze.dialects.graph import Module, Op, Value
-from braze.dialects.host_ops import is_bufferized, layout_of, type_of
+from braze.dialects.host_ops import is_bufferized, layout_of, stream_of, type_of
 from braze.dialects.types import TensorType
 from braze.passes.base import Pass
 from braze.passes.host.aliasing import Aliasing, Overwrites, Place
 from braze.passes.host.footprint import Sizes
+from braze.passes.host.streams import Timeline
 
 # How many ops a dead buffer waits for a tenant. Past that the allocator does as well, and the search stays linear.
 WINDOW = 128
@@ -22,7 +23,8 @@ class ReuseBuffers(Pass):
     """Plans memory from liveness.
 
     First, a kernel's result overwrites an argument that dies there, if the kernel allows it. Then an allocation takes
-    a dead buffer, unless holding that buffer meanwhile would raise the peak. Whatever is left is released.
+    a dead buffer, unless holding that buffer meanwhile would raise the peak. Whatever is left is released. Across
+    streams, memory changes hands only where the events already put its users in order.
 
         %b = host.alloc                   %b = host.reuse(%a) {in_place}
         host.launch(%a, %b)          ->   host.launch(%a, %b)
@@ -60,6 +62,12 @@ class _Planner:
         self.module, self.ops = module, module.main.ops
         self.aliasing, self.sizes = Aliasing(module.main), Sizes(module)
         self.born = {value: at for at, op in enumerate(self.ops) for value in op.results}
+        self.timeline = Timeline(self.ops)
+        self.users: dict[Value, list[int]] = defaultdict(list)
+        for at, op in enumerate(self.ops):
+            if op.name in ("host.launch", "host.call"):
+                for owner in {owner for value in (*op.operands, *op.results) for owner in self.aliasing.owners[value]}:
+                    self.users[owner].append(at)
         self.overwritten: set[Value] = set()
         self.blocks: dict[Value, _Block] = {}
         donated = {module.main.args[at] for at in module.main.attrs.get("braze.donated", ())}
@@ -117,7 +125,7 @@ class _Planner:
                 # A tenant that left room to spare would keep that room from the allocator, and save little.
                 if not (self.sizes.holds(block.layout, layout_of(value), exactly=True) and self.fits(block, [value])):
                     continue
-                if overwrites.claim(kernel.name, result, sharing):
+                if self.timeline.follows(at, self.users[old]) and overwrites.claim(kernel.name, result, sharing):
                     self.move([value], block)
                     self.overwritten.add(old)
                     del dying[old]
@@ -164,7 +172,8 @@ class _Planner:
             extra = [(died, start, size), *([(start, end + 1, size - need)] if size > need else [])]
             if any(high - low > WINDOW or max(held[low:high], default=0) + more > peak for low, high, more in extra):
                 continue
-            if self.fits(self.blocks[old], new.tenants):
+            ordered = all(self.timeline.follows(at, self.users[old]) for at in self.users[new.tenants[0]])
+            if ordered and self.users[new.tenants[0]] and self.fits(self.blocks[old], new.tenants):
                 for low, high, more in extra:
                     held[low:high] = [bytes + more for bytes in held[low:high]]
                 self.move(new.tenants, self.blocks[old])
@@ -172,18 +181,24 @@ class _Planner:
 
     def rewrite(self) -> list[Op]:
         succeeded = set()
+        homes = {value: stream_of(self.ops[self.born[block.tenants[0]]]) for value, block in self.blocks.items()}
         for block in dict.fromkeys(self.blocks.values()):
             for old, new in itertools.pairwise(block.tenants):
                 op = self.ops[self.born[new]]
                 op.name, op.operands = "host.reuse", [old]
+                op.attrs.pop("stream", None)
                 if old in self.overwritten:
                     op.attrs["in_place"] = True
                 succeeded.add(old)
+        joined = max((at for at, op in enumerate(self.ops) if op.name == "host.wait"), default=0)
         releases: dict[int, list[Value]] = defaultdict(list)
         for owner, at in self.aliasing.last_use.items():
             released = owner.op is not None and owner.op.name != "host.output" and owner not in self.aliasing.returned
             if released and owner not in succeeded:
-                releases[at].append(owner)
+                # The allocator hands the memory to later work on the stream that it came from.
+                home = homes.get(owner, stream_of(self.ops[self.born[owner]]))
+                settled = self.timeline.settled(home, self.users[owner], at)
+                releases[max(at, joined) if settled is None else settled].append(owner)
         ops = []
         for at, op in enumerate(self.ops):
             ops += [op, *(Op("host.release", [owner], loc=op.loc) for owner in releases.get(at, ()))]

@@ -1,0 +1,164 @@
+"""Whether a host program can be captured as a CUDA graph, and whether replaying it would pay."""
+
+import math
+from collections.abc import Mapping
+
+from braze.dialects import expr
+from braze.dialects.graph import Module, Op, Value
+from braze.dialects.host_ops import layout_of, type_of
+from braze.dialects.types import OBJECT, DType, SizeType, TensorType, type_symbols
+from braze.passes.host.aliasing import Aliasing, is_foreign
+from braze.passes.host.footprint import Sizes, footprint
+
+PHILOX_STATE = "braze.philox_state"
+ITEM = "aten._local_scalar_dense.default"
+
+# The host's time for one step without replay.
+LAUNCH_US = 5.0
+PRODUCT_US = 12.0
+CALL_US = 25.0
+# Fewer steps cost the host no more than the replay's own bookkeeping.
+FEWEST_STEPS = 3
+# Replay holds all outputs and the pool at once, which is not worth it for a program larger than this.
+MOST_BYTES = 512 << 20
+
+# Multiplications and additions of the tensor cores in 16 bits, and of the ordinary cores in 32.
+PRODUCT_OPERATIONS_PER_US = {False: 6.0e8, True: 5.0e7}
+
+# Parts of the names of ATen ops that wait for the device, or use memory of the host or of a library's own cache.
+UNSAFE = """
+    linalg cholesky lu_solve lu_unpack svd geqrf orgqr ormqr triangular_solve fft rnn lstm ctc_loss median mode hist
+    bincount unique nonzero masked_select repeat_interleave embedding_bag sparse pin_memory record_stream _print
+    """.split()  # noqa: SIM905
+
+
+def is_number(value: Value) -> bool:
+    return isinstance(type_of(value), DType | SizeType)
+
+
+def is_elsewhere(value: Value) -> bool:
+    """Whether it is a tensor that is not on the program's device."""
+    type = type_of(value)
+    return isinstance(type, TensorType) and type.device is not None
+
+
+def is_arithmetic(op: Op) -> bool:
+    """Whether it is a call that works out numbers on the host, and that can run before all of the device's work."""
+    if op.name != "host.call" or op.attrs["kind"] != "host" or op.attrs["target"].startswith("object."):
+        return False
+    if op.attrs["target"] == ITEM:
+        (source,) = op.operands
+        return source.op is not None and source.op.name == "host.input" and layout_of(source).device == "cpu"
+    return all(map(is_number, (*op.operands, *op.results)))
+
+
+def is_step(op: Op) -> bool:
+    """Whether it may put work on the device."""
+    return op.name == "host.launch" or (op.name == "host.call" and not is_arithmetic(op))
+
+
+def is_random_state(op: Op, value: Value) -> bool:
+    """Attention passes a seed and an offset from forward to backward. Without dropout their values mean nothing."""
+    type = type_of(value)
+    small = isinstance(type, TensorType) and type.numel in (1, 2) and type.dtype in (DType.I64, DType.U64)
+    return small and "attention" in op.attrs.get("target", "")
+
+
+def varying_numbers(module: Module) -> set[Value]:
+    """The numbers that may differ between two calls with the same sizes."""
+    varying: set[Value] = set()
+    for op in module.main.ops:
+        if op.name == "host.input" and isinstance(op.operands[0].type, DType):
+            varying.add(op.result)
+        elif is_arithmetic(op) and (op.attrs["target"] in (PHILOX_STATE, ITEM) or not varying.isdisjoint(op.operands)):
+            varying.update(op.results)
+    return varying
+
+
+def obstacle(module: Module) -> str | None:
+    """Why the program cannot be captured."""
+    aliasing, varying = Aliasing(module.main), varying_numbers(module)
+    known = frozenset().union(*(type_symbols(value.type) for value in module.main.args))
+    for op in module.main.ops:
+        if op.name == "host.launch":
+            if any(map(is_elsewhere, op.operands)):
+                return f"the kernel {op.attrs['kernel']} uses another device"
+        elif op.name == "host.call":
+            if any(type_symbols(type_of(value)) - known for value in op.results):
+                return f"{op.attrs['target'].removeprefix('object.')} gives a size that depends on data"
+            if not is_arithmetic(op) and (problem := _call_problem(op, aliasing, varying)):
+                return f"{op.attrs['target'].removeprefix('object.')} {problem}"
+    return None if any(map(is_step, module.main.ops)) else "it puts no work on the device"
+
+
+def _call_problem(op: Op, aliasing: Aliasing, varying: set[Value]) -> str | None:
+    name = op.attrs["target"]
+    if is_foreign(op):
+        return "may have effects on the host"
+    if any(map(is_number, op.results)) or any(part in name for part in UNSAFE):
+        return "may wait for the device"
+    dropout = "attention" in name and next((arg for arg in op.attrs.get("args", ()) if isinstance(arg, float)), 0.0)
+    if dropout or (op.attrs.get("effect") and op.results):
+        return "draws from torch's generator, or has another effect"
+    if not varying.isdisjoint(op.operands):
+        return "takes a number that changes between calls"
+    kept = [value for value in op.results if value in aliasing.returned]
+    # Of several results, one that only later steps use is checked there.
+    used = kept if len(op.results) > 1 else op.results
+    if any(is_elsewhere(value) and not is_random_state(op, value) for value in (*op.operands, *used)):
+        return "uses another device"
+    if any(type_of(value) == OBJECT for value in (*op.operands, *kept)) or not all(map(aliasing.is_fresh, kept)):
+        return "passes on something other than a new tensor"
+    return None
+
+
+def _product_operations(name: str, tensors: list[TensorType], sizes: Mapping[str, int]) -> int:
+    """Of a matrix product, a convolution or attention. 0 for any other call."""
+    shapes = [[expr.evaluate(size, sizes) for size in type.shape] for type in tensors if len(type.shape) > 1]
+    if len(shapes) < 2:
+        return 0
+    if name.endswith("mm"):
+        return 2 * math.prod(shapes[-1]) * shapes[-2][-2]
+    if name == "convolution":
+        return 2 * math.prod(shapes[-1]) * math.prod(shapes[1][1:])
+    if name == "convolution_backward" and len(shapes) > 2:
+        return 4 * math.prod(shapes[0]) * math.prod(shapes[2][1:])
+    if "attention" in name:
+        return (10 if "backward" in name else 4) * math.prod(shapes[0]) * shapes[min(2, len(shapes) - 1)][-2]
+    return 0
+
+
+class Costs:
+    """Of the steps of a program, at given values of the symbols."""
+
+    def __init__(self, module: Module, sizes: Mapping[str, int] | None = None) -> None:
+        self._module, self._sizes = module, Sizes(module, sizes)
+
+    def host_us(self, op: Op) -> float:
+        if op.name == "host.launch":
+            return LAUNCH_US
+        return PRODUCT_US if op.attrs.get("out") else CALL_US
+
+    def load_us(self, op: Op) -> float:
+        """How long the step would take if it had all of the device busy. Steps that overlap still add this up."""
+        types = [type for type in map(type_of, (*op.operands, *op.results)) if isinstance(type, TensorType)]
+        rate = self._module.target.memory_bytes_per_us
+        if op.name == "host.launch":
+            # A kernel that gathers a few rows of a table touches no more elements than it has points.
+            axes = self._module.kernels[op.attrs["kernel"]].attrs.get("loop.axes", {}).values()
+            points = math.prod(expr.evaluate(extent, self._sizes.values) for extent in axes) if axes else math.inf
+            return sum(min(self._sizes.estimate(type), points * type.dtype.itemsize) for type in types) / rate
+        wide = bool(types) and types[0].dtype.itemsize > 2
+        operations = _product_operations(op.attrs["target"].split(".")[1], types, self._sizes.values)
+        return max(sum(map(self._sizes.estimate, types)) / rate, operations / PRODUCT_OPERATIONS_PER_US[wide])
+
+    def drawback(self) -> str | None:
+        """Why replay would not pay."""
+        steps = list(filter(is_step, self._module.main.ops))
+        if len(steps) < FEWEST_STEPS:
+            return "so few launches are as quick without it"
+        if sum(map(self.load_us, steps)) > sum(map(self.host_us, steps)):
+            return "the device takes longer than the host"
+        if footprint(self._module, self._sizes).peak_bytes > MOST_BYTES:
+            return "it would hold too much memory"
+        return None

@@ -1,0 +1,105 @@
+"""One CUDA graph, and the parameters of our own kernels in it, which can be patched.
+
+A graph's *variables* are what may differ between its launches: addresses, and then the bits of numbers.
+"""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from braze.runtime import driver, gpu, torch_adapter
+from braze.runtime.device import Call
+from braze.runtime.replay.lanes import COUNTER_BYTES, Lane, Pool
+
+Variables = tuple[int, ...]
+
+
+class _Use(NamedTuple):
+    """A parameter that is a variable plus an offset, and the nodes that take it."""
+
+    slots: gpu.Slots
+    position: int
+    offset: int
+    nodes: tuple[driver.Node, ...]
+
+
+class Recording:
+    """What a program that is being captured calls, in the place of launching."""
+
+    def __init__(self, device: int, lane: Lane, variables: Variables) -> None:
+        self._device, self._lane, self._variables = device, lane, variables
+        self._events: dict[int, torch.cuda.Event] = {}
+        self._stream = 0
+        self.uses: dict[int, list[_Use]] = defaultdict(list)
+        # For the next launch: positions among its operands, each with the variable that it follows.
+        self.expected: Sequence[tuple[int, int]] = ()
+
+    def switch(self, stream: int) -> None:
+        self._stream = stream
+        torch.cuda.set_stream(self._lane.streams[stream])
+
+    def record(self, event: int, stream: int) -> None:
+        self._events[event] = self._lane.streams[stream].record_event()
+
+    def wait(self, event: int, stream: int) -> None:
+        self._lane.streams[stream].wait_event(self._events[event])
+
+    def launch(self, call: Call, operands: Sequence[int | float]) -> None:
+        slots, stream = gpu.Slots(call), self._lane.streams[self._stream].cuda_stream
+        held = {zeroed: self._scratch(total, zeroed) for zeroed, total in slots.scratch_bytes.items() if total}
+        slots.bind_scratch(held)
+        slots.pack(slots.values, 0, *operands)
+        nodes = tuple(
+            driver.capture_launch(kernel.binary, self._device, programs, stream, slots.address)
+            for kernel, programs in call.launches
+        )
+        for position, variable in self.expected:
+            self.uses[variable].append(_Use(slots, position, slots.values[position] - self._variables[variable], nodes))
+
+    def _scratch(self, size: int, zeroed: bool) -> torch.Tensor:
+        if zeroed and size <= COUNTER_BYTES:
+            return self._lane.counters[self._stream]
+        memory = torch_adapter.empty_cuda((size,), (1,), torch.uint8)
+        return memory.zero_() if zeroed else memory
+
+
+class Graph:
+    """What `body` does, given the recording, to be launched on `stream`."""
+
+    def __init__(
+        self, device: int, stream: int, lane: Lane, pool: Pool, variables: Variables, body: Callable[[Recording], Any]
+    ) -> None:
+        recording, caller = Recording(device, lane, variables), torch.cuda.current_stream(device)
+        driver.bind_context(device)
+        try:
+            recording.switch(0)
+            with pool, gpu.recorded_by(recording.launch):
+                graph = driver.capture(lane.streams[0].cuda_stream, lambda: body(recording))
+        finally:
+            torch.cuda.set_stream(caller)
+        self._executable = driver.instantiate(graph)
+        # The nodes that name the kernels belong to the graph, so it stays too.
+        weakref.finalize(self, driver.destroy, graph, self._executable).atexit = False
+        self._device, self._pool, self._uses = device, pool, dict(recording.uses)
+        self._start = driver.graph_starter(self._executable, stream)
+        self._variables = list(variables)
+
+    def patch(self, values: Sequence[int], first: int = 0) -> None:
+        """Set the variables from `first` on. Launches that are already queued keep theirs."""
+        stale: dict[int, tuple[driver.Node, ...]] = {}
+        for variable, value in enumerate(values, first):
+            if value != self._variables[variable]:
+                self._variables[variable] = value
+                for slots, position, offset, nodes in self._uses.get(variable, ()):
+                    slots.values[position] = value + offset
+                    stale[slots.address] = nodes
+        for nodes in stale.values():
+            for node in nodes:
+                driver.update(self._executable, node, self._device)
+
+    def launch(self) -> None:
+        if self._start()[0]:
+            driver.retry(self._start, self._device, "graph")

@@ -1,0 +1,77 @@
+"""The streams and memory of captures.
+
+Graphs that are launched on one stream run one after another, and keep nothing from call to call but counters at zero.
+So they may share all of this, and graphs for different streams none of it.
+"""
+
+import threading
+import weakref
+from collections.abc import Iterable
+
+import torch
+
+from braze.runtime import driver, torch_adapter
+
+COUNTER_BYTES = 16 << 10
+
+# One capture at a time: they share their streams.
+capturing = threading.RLock()
+
+
+class Pool:
+    """A private pool of torch's allocator. Memory that is freed to it goes to no tensor outside."""
+
+    def __init__(self, device: int) -> None:
+        self._device, self._id = device, torch.cuda.graph_pool_handle()
+        self._held = False
+
+    def __enter__(self) -> None:
+        """This thread allocates here."""
+        torch_adapter.begin_pool(self._device, self._id)
+
+    def __exit__(self, *_: object) -> None:
+        torch_adapter.end_pool(self._device, self._id)
+        # Each beginning counts as a user. The first stays for as long as this object.
+        if self._held:
+            torch_adapter.release_pool(self._device, self._id)
+        else:
+            self._held = True
+            weakref.finalize(self, torch_adapter.release_pool, self._device, self._id).atexit = False
+
+
+class Lane:
+    """The streams to capture on, for graphs that will run on one stream of the caller's.
+
+    Torch keeps a cuBLAS workspace for each stream, and never frees it. So all programs share these streams.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._workspaces = Pool(device.index)
+        self.streams: list[torch.cuda.Stream] = []
+        self.counters: list[torch.Tensor] = []
+
+    def prepare(self, count: int, libraries: Iterable[int]) -> None:
+        """Make `count` streams, and the workspaces of those that call libraries."""
+        while len(self.streams) < count:
+            self.counters.append(torch.zeros(COUNTER_BYTES, dtype=torch.uint8, device=self._device))
+            # Torch's own streams are handed out to anyone.
+            self.streams.append(torch.cuda.ExternalStream(driver.new_stream(self._device.index), self._device))
+        caller = torch.cuda.current_stream(self._device)
+        for stream in (self.streams[at] for at in libraries):
+            stream.wait_stream(caller)
+            # In a pool, so that a graph's workspace stays its own even if someone tells torch to drop them all.
+            with self._workspaces, torch.cuda.stream(stream):
+                square = torch.ones(16, 16, dtype=torch.float16, device=self._device)
+                torch.addmm(square[0], square, square @ square)
+            caller.wait_stream(stream)
+
+
+_lanes: dict[tuple[int, int], Lane] = {}
+
+
+def lane(device: torch.device, stream: int) -> Lane:
+    with capturing:
+        if (device.index, stream) not in _lanes:
+            _lanes[device.index, stream] = Lane(device)
+        return _lanes[device.index, stream]

@@ -1,0 +1,244 @@
+"""Decides, call by call, whether to replay, and what to do about addresses that have moved.
+
+Torch's allocator mostly hands out the same addresses in each round of a loop, so most calls find a graph as it is.
+Otherwise, from the cheapest on: patch our own kernels, capture a graph for addresses that recur, copy the few small
+tensors that a library uses and that keep moving, or run without replay for a while.
+"""
+
+import functools
+import weakref
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from braze.dialects.graph import Module
+from braze.dialects.host_ops import stream_count, stream_of
+from braze.passes.host.capture import Costs, is_step
+from braze.runtime import driver, torch_adapter
+from braze.runtime.kernels import KernelBank
+from braze.runtime.layouts import ALIGNMENT
+from braze.runtime.machine import Machine
+from braze.runtime.plans import Sizes
+from braze.runtime.replay import lanes
+from braze.runtime.replay.graph import Graph, Variables
+from braze.runtime.replay.programs import Body, Interface, Shell
+
+# Ordinary calls come first, in which kernels compile and libraries set themselves up.
+WARM_CALLS = 2
+# Graphs for one signature, signatures with graphs, and streams of callers with a pool.
+MOST_GRAPHS = 4
+MOST_SIGNATURES = 16
+MOST_POOLS = 8
+# A signature takes the place of the least used one after this many calls.
+DESERVING_CALLS = 500
+# A capture costs about ten ordinary calls. Past the first few, each must be earned by this many.
+FREE_CAPTURES = 64
+CALLS_PER_CAPTURE = 200
+# This many misses, each within `CALM_CALLS` of the last, mean that the addresses will not settle.
+RESTLESS_MISSES = 8
+CALM_CALLS = 64
+LONGEST_REST = 4096
+# The host's time for one copy. Copies may take this share of what replay saves.
+COPY_US = 5.0
+COPY_SHARE = 0.5
+
+
+class Replays:
+    """All the graphs of a program. `problem` says why the latest signature that was refused is not replayed."""
+
+    def __init__(
+        self, module: Module, machine: Machine, bank: KernelBank, objects: Mapping[str, Any], always: bool
+    ) -> None:
+        self.module, self.device, self._always = module, machine.device, always
+        # Plans are keyed by the streams of the GPUs that run kernels, and this program may have none.
+        machine.runner(None)
+        self.interface = Interface(module)
+        self.shell = Shell(module, machine, bank, self.interface, functools.partial(Replayer, self))
+        self._body = functools.cache(functools.partial(Body, module, machine, bank, objects, self.interface))
+        self._pools: dict[int, lanes.Pool] = {}
+        self._seated: weakref.WeakSet[Replayer] = weakref.WeakSet()
+        self.problem: str | None = None
+        self.captures = self.misses = 0
+
+    @property
+    def graphs(self) -> int:
+        with lanes.capturing:
+            return sum(len(replayer.graphs) for replayer in self._seated)
+
+    def evict(self, sizes: Sizes | None) -> None:
+        self.shell.segments[0].evict(sizes)
+        if sizes is None:
+            self._body.cache_clear()
+            self._pools.clear()
+
+    def drawback(self, sizes: Sizes) -> str | None:
+        return None if self._always else Costs(self.module, sizes).drawback()
+
+    def may_capture(self, replayer: "Replayer") -> bool:
+        with lanes.capturing:
+            if self.captures >= FREE_CAPTURES + self.misses // CALLS_PER_CAPTURE:
+                return False
+            if replayer.stream not in self._pools and len(self._pools) >= MOST_POOLS:
+                return False
+            if replayer not in self._seated and len(self._seated) >= MOST_SIGNATURES:
+                if replayer.calls < DESERVING_CALLS:
+                    return False
+                loser = min(self._seated, key=lambda other: other.calls)
+                self._seated.remove(loser)
+                loser.forget()
+                for other in (loser, replayer, *self._seated):
+                    other.calls = WARM_CALLS + 1
+            self._seated.add(replayer)
+            self.captures += 1
+            return True
+
+    def capture(self, stream: int, addresses: Variables, arguments: list[Any]) -> Graph:
+        main, index = self.module.main, self.device.index
+        with lanes.capturing:
+            run, lane = self._body().run, lanes.lane(self.device, stream)
+            libraries = {stream_of(op) for op in main.ops if op.name == "host.call" and is_step(op)}
+            lane.prepare(stream_count(main), libraries)
+            pool = self._pools.setdefault(stream, lanes.Pool(index))
+            variables = addresses + (0,) * len(self.interface.numbers)
+            return Graph(index, stream, lane, pool, variables, lambda recording: run([*arguments, recording]))
+
+
+class _Staged:
+    """A graph that works on fixed buffers in the place of some tensors, with the copies for one call."""
+
+    def __init__(self, graph: Graph, before: Sequence[Callable[[], None]], after: Sequence[Callable[[], None]]) -> None:
+        self.patch, self._steps = graph.patch, [*before, graph.launch, *after]
+
+    def launch(self) -> None:
+        for step in self._steps:
+            step()
+
+
+class Replayer:
+    """The graphs for one signature, thread and stream, by the addresses that they hold."""
+
+    def __init__(self, owner: Replays, sizes: Sizes) -> None:
+        self._owner, self._sizes, self._interface = owner, sizes, owner.interface
+        _, current_stream, self._is_capturing = torch_adapter.cuda_queries()
+        self.stream = current_stream(owner.device.index)
+        self.calls = self._last_miss = self._strikes = self._unlike = 0
+        self._resting: float = WARM_CALLS
+        self._next_rest = CALM_CALLS
+        self._judged = False
+        self._is_alike: Callable[..., bool] | None = None
+        self.graphs: dict[Variables, Graph] = {}
+        self._buffers: dict[int, torch.Tensor] = {}
+        self._missed: deque[Variables] = deque(maxlen=2 * RESTLESS_MISSES)
+
+    def forget(self) -> None:
+        self.graphs = {}
+
+    def is_ready(self, *inputs: torch.Tensor) -> bool:
+        self.calls += 1
+        if self._resting:
+            self._resting -= 1
+            self._owner.misses += 1
+            return False
+        if self._is_capturing():
+            return False
+        return (self._is_alike is not None and self._is_alike(*inputs)) or self._meet(inputs)
+
+    def _meet(self, inputs: Sequence[torch.Tensor]) -> bool:
+        """Take these inputs as the model, if there is none or if it has gone out of use."""
+        if not self._judged:
+            self._judged = True
+            if problem := self._owner.drawback(self._sizes):
+                self._give_up(problem)
+                return False
+        self._unlike += 1
+        if self._is_alike is not None and self._unlike % CALM_CALLS:
+            self._owner.misses += 1
+            return False
+        self.graphs, self._buffers, self._is_alike = {}, {}, torch_adapter.likeness(inputs)
+        return True
+
+    def _give_up(self, problem: str) -> None:
+        self._owner.problem, self._resting = problem, float("inf")
+        self.graphs, self._buffers = {}, {}
+
+    def find(self, addresses: Variables, arguments: list[Any], outputs: list[torch.Tensor]) -> Graph | _Staged | None:
+        if not self._buffers:
+            return self.graphs.get(addresses) or self._miss(addresses, arguments, outputs)
+        fixed, before, after = list(addresses), [], []
+        for at, buffer in self._buffers.items():
+            fixed[at] = buffer.data_ptr()
+            copy = functools.partial(
+                driver.copy, buffer.untyped_storage().nbytes(), self.stream, self._owner.device.index
+            )
+            if at < len(self._interface.inputs):
+                before.append(functools.partial(copy, fixed[at], addresses[at]))
+            else:
+                after.append(functools.partial(copy, addresses[at], fixed[at]))
+        graph = self.graphs.get(tuple(fixed)) or self._miss(tuple(fixed), arguments, outputs)
+        return graph and _Staged(graph, before, after)
+
+    def _miss(self, addresses: Variables, arguments: list[Any], outputs: list[torch.Tensor]) -> Graph | None:
+        graphs, pinned = self.graphs, self._interface.pinned
+        self._owner.misses += 1
+        recurs = addresses in self._missed
+        if twin := next((held for held in graphs if _may_become(held, addresses, pinned)), None):
+            self._missed.append(addresses)
+            if not (recurs and len(graphs) < MOST_GRAPHS and self._owner.may_capture(self)):
+                graph = graphs[addresses] = graphs.pop(twin)
+                graph.patch(addresses)
+                return graph
+            return self._capture(addresses, arguments, outputs)
+        recurs = recurs or any(_may_become(missed, addresses, pinned) for missed in self._missed)
+        self._missed.append(addresses)
+        self._strikes = 1 + self._strikes * (self.calls - self._last_miss < CALM_CALLS)
+        self._last_miss = self.calls
+        if self._strikes >= RESTLESS_MISSES:
+            self._strikes = 0
+            if not (graphs and self._stage(arguments, outputs)):
+                self._resting, self._next_rest = self._next_rest, min(2 * self._next_rest, LONGEST_REST)
+            return None
+        if (recurs or not graphs) and self._owner.may_capture(self):
+            return self._capture(addresses, arguments, outputs)
+        return None
+
+    def _places(self, arguments: list[Any]) -> list[int]:
+        """For each address, the position of its tensor among the arguments and outputs."""
+        interface = self._interface
+        outputs = (at for at, value in enumerate(interface.outputs, len(arguments)) if value in interface.variables)
+        return [*interface.inputs.values(), *outputs]
+
+    def _capture(self, addresses: Variables, arguments: list[Any], outputs: list[torch.Tensor]) -> Graph | None:
+        given, places = [*arguments, *outputs], self._places(arguments)
+        for at, buffer in self._buffers.items():
+            given[places[at]] = buffer
+        try:
+            graph = self._owner.capture(self.stream, addresses, given)
+        except Exception as error:
+            # Nothing has run. If the fault is not the capture's, the ordinary call raises it again.
+            self._give_up("its capture failed: " + str(error).partition("\n")[0])
+            return None
+        self.graphs = {**dict(list(self.graphs.items())[1 - MOST_GRAPHS :]), addresses: graph}
+        return graph
+
+    def _stage(self, arguments: list[Any], outputs: list[torch.Tensor]) -> bool:
+        """Give fixed buffers to the tensors that keep moving, if copying them costs little enough."""
+        recent, module = list(self._missed)[-RESTLESS_MISSES:], self._owner.module
+        moving = {at for at in self._interface.pinned if len({addresses[at] for addresses in recent}) > 1}
+        if moving <= self._buffers.keys() or moving & self._interface.mutated:
+            return False
+        given, places = [*arguments, *outputs], self._places(arguments)
+        tensors = {at: given[places[at]] for at in moving | self._buffers.keys()}
+        cost = sum(COPY_US + 2 * tensor.nbytes / module.target.memory_bytes_per_us for tensor in tensors.values())
+        if cost > COPY_SHARE * sum(map(Costs(module, self._sizes).host_us, filter(is_step, module.main.ops))):
+            return False
+        self.graphs = {}
+        self._buffers = {at: torch_adapter.empty_cuda(tuple(t.shape), t.stride(), t.dtype) for at, t in tensors.items()}
+        return True
+
+
+def _may_become(held: Variables, wanted: Variables, pinned: Sequence[int]) -> bool:
+    """Whether patching can turn a graph for the first addresses into one for the second."""
+    same = all(held[at] == wanted[at] for at in pinned)
+    return same and not any((a - b) % ALIGNMENT for a, b in zip(held, wanted, strict=True))
