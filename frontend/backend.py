@@ -14,6 +14,7 @@ from braze.dialects.tensor_ops import CALL
 from braze.frontend import internals
 from braze.frontend.decompositions import decompositions
 from braze.frontend.importer import Imported, Importer
+from braze.frontend.masks import drop_constant_masks
 from braze.frontend.partition import partition
 from braze.frontend.report import GraphReport, Report, open_reports
 from braze.frontend.traced import graph_device
@@ -46,6 +47,8 @@ def _compile(
 ) -> Callable[[list[Any]], Any]:
     reports = {*earlier_reports, *open_reports()}
     device = graph_device(graph)
+    if kind == "inference":
+        drop_constant_masks(graph.graph)
     with internals.unset_fake_temporarily():
         imported = Importer(graph, device, eager_rng=options.rng == "eager").run()
         if options.strict:

@@ -40,6 +40,10 @@ def mutates(target: Any) -> bool:
     return isinstance(target, OpOverload) and target._schema.is_mutable
 
 
+def argument_names(op: Any) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
+
+
 def written_arguments(op: OpOverload) -> list[str]:
     return [argument.name for argument in op._schema.arguments if argument.alias_info and argument.alias_info.is_write]
 

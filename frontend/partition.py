@@ -13,6 +13,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from braze.frontend import internals
 from braze.frontend.call_kinds import draws_random
+from braze.frontend.masks import drop_constant_masks
 from braze.frontend.rules import RULES
 from braze.frontend.statistics import NORM_STEPS, split_statistics
 from braze.frontend.traced import examples, storage
@@ -92,6 +93,7 @@ def _order_compared_sums(forward: Graph, backward: Graph) -> None:
 
 
 def partition(joint: GraphModule, inputs: Any, **settings: Any) -> tuple[GraphModule, GraphModule]:
+    drop_constant_masks(joint.graph)
     split_statistics(joint.graph)
     _merge_equal_nodes(joint.graph)
     _recompute_large_reductions(joint.graph)

@@ -16,6 +16,7 @@ REDUCTION_TILE = 2048
 LEAST_TILE = 256
 # Tiles that a loop loads before it waits for any.
 LOOP_UNROLL = 4
+LEAST_SHARED_OPS = 6
 # The most copies of the code that holding an axis may take.
 MOST_COPIES = 16
 # The longest row to keep in registers: if it is read once, and by the number of long values that are kept.
@@ -23,6 +24,10 @@ SINGLE_PASS_ROW = 8192
 RESIDENT_ROW = {1: 32768, 2: 16384, 3: 16384}
 # Bytes of a contiguous run: the least that coalesces well, and as much as a column reduction gains from.
 LEAST_RUN, COLUMN_RUN = 64, 256
+# A reduction down columns, from this many elements: its threads, and the rows that each loads at once.
+LEAST_DOWNWARD = 1 << 21
+DOWNWARD_THREADS = 128
+DOWNWARD_UNROLL = 8
 # With fewer programs than this for each processor, long rows are split.
 LEAST_PROGRAMS = 2
 # The last program to arrive finishes a split reduction if that takes no more elements than this.
@@ -55,6 +60,10 @@ class Streaming:
         self.reads = len({access.node.buffer for access in part.heavy if access.node.op == "load"})
         self.limit = constraints.scaled(self._resident_limit())
         self.tile = constraints.scaled(self._tile_elements())
+        # Reducing down columns, lanes in different warps would have to meet. So each thread walks down its own.
+        self.downward = fixed is None and not constraints.strategy and self._reduces_columns_once()
+        if self.downward:
+            self.limit = self.tile = constraints.scaled(DOWNWARD_THREADS * part.vector)
         if constraints.strategy in ("loop", "split") and fixed is None:
             self.limit = self.tile = FORCED_TILE
         elif constraints.strategy == "resident":
@@ -65,13 +74,20 @@ class Streaming:
         if constraints.strategy == "resident" and not self.fits:
             raise ValueError(f"the strategy 'resident' needs rows of at most {MOST_LANES} elements")
 
+    def _reads_again(self) -> bool:
+        """A value that varies along an axis, and needs a reduction over it, makes a second pass."""
+        waiting = [*self.part.stores, *(node.args[0] for node in self.part.accumulations)]
+        return any(r.op == "reduce" and n.free.intersection(r.axes) for n in waiting for r in reachable([n]))
+
+    def _reduces_columns_once(self) -> bool:
+        part = self.part
+        if not part.accumulations or part.scanned or len(part.leading) != 1 or not part.leading <= part.rows:
+            return False
+        return max(map(part.size, part.spaces)) >= LEAST_DOWNWARD and not self._reads_again()
+
     def _resident_limit(self) -> int:
         part = self.part
-        reductions = [node for node in part.accumulations if node.op == "reduce"]
-        # A value that varies along an axis and needs a reduction over it makes a second pass.
-        waiting = [*part.stores, *(node.args[0] for node in reductions)]
-        again = any(r.op == "reduce" and n.free.intersection(r.axes) for n in waiting for r in reachable([n]))
-        if not again and not self.columns:
+        if not self._reads_again() and not self.columns and not part.scanned:
             return SINGLE_PASS_ROW if part.aligned else REDUCTION_TILE
         kept = self.reads + len(self.columns)
         wide = any(node.dtype.is_float and node.dtype.bits == 64 for node in part.nodes if node.free)
@@ -90,6 +106,8 @@ class Streaming:
         """The lanes that an axis needs for its accesses to coalesce."""
         if axis not in self.part.leading:
             return 1
+        if self.downward:
+            return min(power_above(self.part.extents[axis]), self.tile)
         if len(self.part.leading) > 1 and not self.part.accumulations:
             run = 2 * LEAST_RUN
         return min(power_above(self.part.extents[axis]), run // self.itemsize, self.tile)
@@ -158,7 +176,7 @@ class Streaming:
 
     def _row_lanes(self, axis: str, room: int) -> int:
         part = self.part
-        if axis in part.leading and part.accumulations:
+        if axis in part.leading and part.accumulations and not self.downward:
             inner = max(self._held(space) // self._least(axis) for space in part.spaces if axis in space)
             most = max(COLUMN_RUN // self.itemsize, 1 if self.split else room // inner)
             if self.fits and not self.split:
@@ -169,6 +187,15 @@ class Streaming:
             room = max(self._least(axis, LEAST_RUN // 2), power_below(most))
         tile = min(room, power_above(part.extents[axis]))
         return _snug(part.extents[axis], tile, least=64 if axis in part.leading else 1)
+
+    def _row_copies(self, axis: str) -> int:
+        """Rows for each thread. Several repay what it loads and computes for its columns, such as a norm's scales."""
+        part = self.part
+        if part.accumulations or part.order[1:2] != [axis] or len(part.leading) > 1:
+            return 1
+        shared = sum(part.order[0] in node.free and axis not in node.free for node in part.nodes)
+        programs = part.size(part.rows) // (LOOP_UNROLL * self.tile)
+        return LOOP_UNROLL if shared >= LEAST_SHARED_OPS and programs >= 8 * self.processors else 1
 
     def _tiling(self, axis: str) -> Tiling:
         part, extent = self.part, self.part.extents[axis]
@@ -184,14 +211,19 @@ class Streaming:
         beside = self._beside(axis)
         if axis in self.rows:
             tile = forced or self._row_lanes(axis, max(self._least(axis), power_below(self.tile // beside)))
-            return Tiling(tile, programs=1 if part.is_static(axis) and 0 < extent <= tile else None)
+            whole = part.is_static(axis) and 0 < extent <= tile
+            return Tiling(tile, 1 if whole else self._row_copies(axis), programs=1 if whole else None)
         # Each lane has accumulators of its own, so a loop takes one vector a thread and unrolls for the rest.
         lanes = self.tile // 2 if self.columns else self.tile * min(part.vector, 8) // 8
+        if self.downward or axis in part.scanned:
+            lanes = self.tile if self.downward else 2 * self.tile
         room = max(self._least(axis), power_below(lanes // beside))
         tile = forced or min(room, power_above(extent))
         if extent <= tile and not self._is_outer(axis) and extent:
             return Tiling(tile)
         unroll = min(LOOP_UNROLL, max(1, 4 * self.tile // (beside * tile)), ceil_divide(max(extent, 1), tile))
+        if self.downward:
+            unroll = min(max(2, DOWNWARD_UNROLL // max(self.reads, 1)), ceil_divide(max(extent, 1), tile))
         if self.columns and axis in self.split:
             unroll = COLUMN_UNROLL if beside <= SINGLE_PASS_ROW else 1
         if self.split and not self.part.bound.issuperset(self.split) and axis not in part.bound:
@@ -203,7 +235,10 @@ class Streaming:
         lanes = max(math.prod(self.tilings[a].tile for a in space) for space in part.spaces)
         block = max(math.prod(self.tilings[a].block for a in space) for space in part.spaces)
         looped = any(tiling.loop for tiling in self.tilings.values())
-        if looped:
+        programs = math.prod(ceil_divide(part.extents[a], self.tilings[a].block) for a in self.rows)
+        if looped and part.scanned:
+            warps = lanes // (32 * 16)
+        elif looped or (programs < self.processors and not self.split and not part.leading & self.rows):
             warps = min(16, lanes // (32 * (8 if self.columns else min(part.vector, 8))))
         elif part.accumulations:
             warps = max(block // (32 * 32), min(4, block // (32 * 16)))
@@ -217,7 +252,7 @@ class Streaming:
         """Give the split axes enough programs to fill the device once."""
         part = self.part
         rows = math.prod(ceil_divide(part.extents[a], self.tilings[a].block) for a in self.rows)
-        waves = min(8, 64 // warps)
+        waves = min(4 if self.downward else 8, 64 // warps)
         if self.columns:
             waves = min(waves, REGISTER_FILE // (32 * warps * COLUMN_REGISTERS * (1 + min(self.reads, 3))))
         cut = [node for node in part.accumulations if not set(node.axes).isdisjoint(self.split)]

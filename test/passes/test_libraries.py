@@ -1,0 +1,52 @@
+"""Rewrites around library calls keep eager's answers and layouts."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import check
+
+from braze.passes import pad_products
+
+
+def on_gpu_plan(device):
+    return {"simulate": "sm_90"} if device == "cpu" else {}
+
+
+def small_integers(*shape, device):
+    return torch.randint(-2, 3, shape, device=device).bfloat16()
+
+
+def test_padded_products(device, monkeypatch):
+    monkeypatch.setattr(pad_products, "LEAST_WORK", 0)
+    monkeypatch.setattr(pad_products, "LEAST_INTENSITY", 0)
+
+    def f(x, w, bias):
+        y = F.linear(x, w, bias)
+        return y, y.t() @ x, x @ x.t()
+
+    args = (small_integers(*shape, device=device) for shape in ((5, 11), (13, 11), (13,)))
+    (graph,) = check(f, *args, strict=True, **on_gpu_plan(device)).graphs
+    assert "tensor<5x16xbf16>" in graph.stages["pad-products"]
+
+
+def test_channels_last(device):
+    def f(x, wide, point):
+        y = F.max_pool2d(F.conv2d(x, wide, padding=1).clamp(0, 2), 3, 2, 1)
+        z = F.conv2d(torch.cat([y[:, :3], y[:, 3:] - 1], 1), point).sign()
+        return (F.conv2d(z, wide, padding=1) + y).relu(), z.flatten(1)[:, :7] * 2
+
+    args = (small_integers(*shape, device=device) for shape in ((2, 8, 6, 6), (8, 8, 3, 3), (8, 8, 1, 1)))
+    (graph,) = check(f, *args, strict=True, **on_gpu_plan(device)).graphs
+    assert "strides = [72, 1, 24, 8]" in graph.stages["channels-last"]
+
+
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize("lead, dropped", [(0, True), (16, True), (1, False)])
+def test_constant_attention_masks(lead, dropped, grad, device):
+    def f(q, k, v):
+        at = torch.arange(16, device=q.device)
+        return F.scaled_dot_product_attention(q, k, v, attn_mask=at[None] <= at[:, None] + lead)
+
+    args = (torch.randn(2, 2, 16, 32, device=device) for _ in range(3))
+    report = check(f, *args, grad=grad, rtol=1e-4, atol=1e-4)
+    assert ("braze.iota" not in report.graphs[0].stages["import"]) == dropped
