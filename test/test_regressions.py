@@ -9,25 +9,32 @@ from braze.passes.variants import Constraints, Variants
 
 
 @pytest.fixture
-def looped(monkeypatch):
-    choose, forced = Variants.choose, Constraints(strategy="loop")
-    monkeypatch.setattr(Variants, "choose", lambda self, sizes, off, _=None: choose(self, sizes, off, forced))
+def force(monkeypatch):
+    choose = Variants.choose
+
+    def force(**wishes):
+        forced = Constraints(**wishes)
+        monkeypatch.setattr(Variants, "choose", lambda self, sizes, off, _=None: choose(self, sizes, off, forced))
+
+    return force
 
 
-def test_an_update_does_not_reach_a_reduction_that_a_loop_repeats(looped, device):
+def test_an_update_does_not_reach_a_reduction_that_a_loop_repeats(force, device):
     def f(x, y, w):
         x.copy_(x - x.amax(0, keepdim=True) - x.amax(1, keepdim=True))
         y.copy_(y - y.amax(0, keepdim=True) - w.amax(1, keepdim=True))
 
+    force(strategy="loop")
     check(f, *(torch.randn(40, 50, device=device) for _ in range(3)))
 
 
-def test_deviations_are_not_taken_about_an_outlier(looped, device):
+def test_deviations_are_not_taken_about_an_outlier(force, device):
     def f(x):
         return (x - x.amin(1, keepdim=True)).sum(1)
 
     x = torch.rand(2, 3000, device=device) * 30
     x[:, 5] = 1e7
+    force(strategy="loop")
     check(f, x, rtol=2e-5)
 
 
@@ -43,3 +50,13 @@ def test_a_copy_with_two_empty_axes(device):
         x.index_copy_(2, torch.zeros(1, dtype=torch.int64, device=device), y)
 
     check(f, *(torch.ones(0, 3, 1, 0, device=device) for _ in range(2)))
+
+
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
+def test_an_empty_split_axis_leaves_a_program_for_other_stores(force, device):
+    def f(x, w):
+        total = w.sum()
+        return x[x[:, 0] > 100] * total, total
+
+    force(strategy="split")
+    check(f, torch.randn(8, 1024, device=device), torch.randn(30, device=device))

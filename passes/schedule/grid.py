@@ -29,9 +29,17 @@ class Grid:
         self.counts: dict[str, Size] = {}
         self.coordinates: dict[str, Size] = dict(first.coordinates) if first else {}
         used = {*stage.part.order, *stage.blocks.values()}
+        # Where such an axis is empty, one program must still do the stores that do not vary along it.
+        self._maybe_empty = {
+            axis
+            for axis in stage.part.order
+            if any(axis not in store.free for store in stage.part.stores)
+            and not self.facts.nonnegative(self.extents[axis] - 1)
+        }
         for axis, tiling in reversed(() if first else stage.plan.tilings):
             if axis in used and (count := tiling.program_count(self.extents[axis])) != 1:
-                self.counts[axis] = count
+                needs_one = tiling.programs is None and axis in self._maybe_empty
+                self.counts[axis] = expr.maximum(count, 1) if needs_one else count
         program: Size = expr.symbol(PROGRAM)
         for at, (axis, count) in enumerate(self.counts.items(), 1):
             self.coordinates[axis] = program if at == len(self.counts) else expr.remainder(program, count)
@@ -62,7 +70,8 @@ class Grid:
     def block(self, axis: str, number: Size) -> list[Position]:
         tiling, extent = self.tilings[axis], self.extents[axis]
         walked = tiling.loop or axis in self.coordinates
-        exact = walked and self.facts.divisor(extent) % tiling.block == 0 and (tiling.loop or tiling.programs is None)
+        filled = tiling.loop or (tiling.programs is None and axis not in self._maybe_empty)
+        exact = walked and filled and self.facts.divisor(extent) % tiling.block == 0
         if isinstance(extent, int) and extent and extent % tiling.block == 0:
             exact = True
         starts = [number * tiling.block + copy * tiling.tile for copy in range(tiling.unroll)]
