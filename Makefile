@@ -16,6 +16,9 @@ INSTALLED := $(VENV)/installed
 endif
 BIN := $(VENV)/bin
 
+# The environment is installed without bytecode, so let its first import write what it needs.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint types docs
 
 demo: $(INSTALLED)

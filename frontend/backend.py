@@ -18,6 +18,7 @@ from braze.frontend.masks import drop_constant_masks
 from braze.frontend.partition import partition
 from braze.frontend.report import GraphReport, Report, open_reports
 from braze.frontend.traced import graph_device
+from braze.frontend.verify import VerifyingExecutor
 from braze.runtime.executor import Executor
 from braze.runtime.options import Options
 
@@ -50,12 +51,14 @@ def _compile(
     if kind == "inference":
         drop_constant_masks(graph.graph)
     with internals.unset_fake_temporarily():
-        imported = Importer(graph, device, eager_rng=options.rng == "eager").run()
+        importer = Importer(graph, device, eager_rng=options.rng == "eager")
+        imported = importer.run()
         if options.strict:
             _refuse_fallbacks(imported.module)
         if kind == "backward" and (donated := _donated(graph)):
             imported.module.main.attrs["braze.donated"] = donated
-        executor = Executor(imported.module, device, options, imported.objects, keep_stages=bool(reports))
+        make = functools.partial(VerifyingExecutor, graph, importer.env) if options.verify else Executor
+        executor = make(imported.module, device, options, imported.objects, keep_stages=bool(reports))
     for report in reports:
         report.graphs.append(GraphReport(kind, executor))
     return internals.boxed(_runner(executor, imported))

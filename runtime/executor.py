@@ -112,6 +112,9 @@ class Executor:
         self.run_boxed = replay_or_run
         return None
 
+    def _fuse(self, stages: dict[str, str] | None) -> None:
+        pipeline.run_levels(self.module, [pipeline.FUSION], stages=stages)
+
     def _run_passes(self, keep_stages: bool) -> None:
         module, stages = self.module, self.stages if keep_stages else None
         target = self._machine.target()
@@ -119,7 +122,7 @@ class Executor:
             module.target = target
         if keep_stages:
             self.stages["import"] = text.format(module)
-        pipeline.run_levels(module, [pipeline.FUSION], stages=stages)
+        self._fuse(stages)
         checked = self.options.simulate is not None or self.options.verify
         meaning = Meaning(module) if checked and not is_bufferized(module.main) else None
         most = AssignStreams.streams if self.options.streams == "auto" else self.options.streams

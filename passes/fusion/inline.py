@@ -85,8 +85,6 @@ class Inliner:
         answer: Node | None = None
         while stack:
             request, rule = stack[-1]
-            if request is not None and request[0].op is not None:
-                self.nest.loc = request[0].op.loc
             try:
                 needed = next(rule) if answer is None else rule.send(answer)
             except StopIteration as done:
@@ -178,6 +176,7 @@ class Inliner:
         if not inside or _is_empty(base):
             return new
         old = yield base, index, mask
+        self.nest.loc = op.loc
         return self.nest.apply("select", self.nest.node("test", DType.BOOL, mask=inside), new, old)
 
     def _reduce(self, op: Op, index: Index, mask: Mask) -> Rule:
