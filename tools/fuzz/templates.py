@@ -60,7 +60,9 @@ REDUCTIONS = [
 ]
 
 SCANS = [
-    *_each("{x}.@({d})", "cumsum cumsum cumsum cumprod logcumsumexp"),
+    *_each("{x}.@({d})", "cumsum cumsum cumsum logcumsumexp"),
+    # Torch traces this gradient as a few ops for each element.
+    "{x}.detach().cumprod({d})",
     *_each("{x}.@({d})[{bit}]", "cummax cummin"),
 ]
 
