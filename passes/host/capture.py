@@ -5,13 +5,12 @@ from collections.abc import Mapping
 
 from braze.dialects import expr
 from braze.dialects.graph import Module, Op, Value
-from braze.dialects.host_ops import layout_of, type_of
+from braze.dialects.host_ops import type_of
 from braze.dialects.types import OBJECT, DType, SizeType, TensorType, type_symbols
 from braze.passes.host.aliasing import Aliasing, is_foreign
 from braze.passes.host.footprint import Sizes, footprint
 
 PHILOX_STATE = "braze.philox_state"
-ITEM = "aten._local_scalar_dense.default"
 
 # The host's time for one step without replay.
 LAUNCH_US = 5.0
@@ -29,6 +28,7 @@ PRODUCT_OPERATIONS_PER_US = {False: 6.0e8, True: 5.0e7}
 UNSAFE = """
     linalg cholesky lu_solve lu_unpack svd geqrf orgqr ormqr triangular_solve fft rnn lstm ctc_loss median mode hist
     bincount unique nonzero masked_select repeat_interleave embedding_bag sparse pin_memory record_stream _print
+    _local_scalar_dense
     """.split()  # noqa: SIM905
 
 
@@ -42,19 +42,19 @@ def is_elsewhere(value: Value) -> bool:
     return isinstance(type, TensorType) and type.device is not None
 
 
-def is_arithmetic(op: Op) -> bool:
-    """Whether it is a call that works out numbers on the host, and that can run before all of the device's work."""
-    if op.name != "host.call" or op.attrs["kind"] != "host" or op.attrs["target"].startswith("object."):
+def is_host_work(op: Op) -> bool:
+    """Whether the op touches only numbers and tensors on the CPU, so that it can run before all the device's work."""
+    if op.name not in ("host.alloc", "host.reuse", "host.launch", "host.call"):
         return False
-    if op.attrs["target"] == ITEM:
-        (source,) = op.operands
-        return source.op is not None and source.op.name == "host.input" and layout_of(source).device == "cpu"
-    return all(map(is_number, (*op.operands, *op.results)))
+    types = [type_of(value) for value in (*op.operands, *op.results) if not is_number(value)]
+    if is_foreign(op):
+        return not types and op.attrs["kind"] == "host" and not op.attrs["target"].startswith("object.")
+    return all(isinstance(type, TensorType) and type.device == "cpu" for type in types)
 
 
 def is_step(op: Op) -> bool:
     """Whether it may put work on the device."""
-    return op.name == "host.launch" or (op.name == "host.call" and not is_arithmetic(op))
+    return op.name in ("host.launch", "host.call") and not is_host_work(op)
 
 
 def is_random_state(op: Op, value: Value) -> bool:
@@ -70,8 +70,10 @@ def varying_numbers(module: Module) -> set[Value]:
     for op in module.main.ops:
         if op.name == "host.input" and isinstance(op.operands[0].type, DType):
             varying.add(op.result)
-        elif is_arithmetic(op) and (op.attrs["target"] in (PHILOX_STATE, ITEM) or not varying.isdisjoint(op.operands)):
-            varying.update(op.results)
+        elif is_host_work(op):
+            reads = any(value in varying or not is_number(value) for value in op.operands)
+            if reads or op.attrs.get("effect"):
+                varying.update(filter(is_number, op.results))
     return varying
 
 
@@ -79,23 +81,24 @@ def obstacle(module: Module) -> str | None:
     """Why the program cannot be captured."""
     aliasing, varying = Aliasing(module.main), varying_numbers(module)
     known = frozenset().union(*(type_symbols(value.type) for value in module.main.args))
+    read = {value for op in module.main.ops for value in op.operands}
     for op in module.main.ops:
         if op.name == "host.launch":
-            if any(map(is_elsewhere, op.operands)):
+            if is_step(op) and any(map(is_elsewhere, op.operands)):
                 return f"the kernel {op.attrs['kernel']} uses another device"
         elif op.name == "host.call":
             if any(type_symbols(type_of(value)) - known for value in op.results):
                 return f"{op.attrs['target'].removeprefix('object.')} gives a size that depends on data"
-            if not is_arithmetic(op) and (problem := _call_problem(op, aliasing, varying)):
+            if is_step(op) and (problem := _call_problem(op, aliasing, varying, read)):
                 return f"{op.attrs['target'].removeprefix('object.')} {problem}"
     return None if any(map(is_step, module.main.ops)) else "it puts no work on the device"
 
 
-def _call_problem(op: Op, aliasing: Aliasing, varying: set[Value]) -> str | None:
+def _call_problem(op: Op, aliasing: Aliasing, varying: set[Value], read: set[Value]) -> str | None:
     name = op.attrs["target"]
     if is_foreign(op):
         return "may have effects on the host"
-    if any(map(is_number, op.results)) or any(part in name for part in UNSAFE):
+    if any(is_number(value) and value in read for value in op.results) or any(part in name for part in UNSAFE):
         return "may wait for the device"
     dropout = "attention" in name and next((arg for arg in op.attrs.get("args", ()) if isinstance(arg, float)), 0.0)
     if dropout or (op.attrs.get("effect") and op.results):

@@ -17,7 +17,7 @@ from braze.passes.schedule import estimate_us
 LIBRARY_US = 4.0
 EVENT_US = 1.0
 # Streams must save this part of the time, since they make a graph slower to launch and hold more memory.
-LEAST_GAIN = 0.25
+LEAST_GAIN = 0.1
 
 # For each stream, the position of its latest op that is known to have finished.
 Clock = dict[int, int]

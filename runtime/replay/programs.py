@@ -10,7 +10,7 @@ from braze.dialects.graph import Module, Op, Value
 from braze.dialects.host_ops import layout_of, stream_count, stream_of, type_of
 from braze.dialects.types import DType, TensorType
 from braze.passes.host.aliasing import Aliasing, written_operands
-from braze.passes.host.capture import is_arithmetic, is_elsewhere, is_random_state, is_step, varying_numbers
+from braze.passes.host.capture import is_elsewhere, is_host_work, is_number, is_random_state, is_step, varying_numbers
 from braze.runtime.kernels import KernelBank
 from braze.runtime.layouts import Layout
 from braze.runtime.machine import Machine
@@ -34,7 +34,7 @@ class Interface:
                 self._roots[op.result] = self.root(op.operands[0])
         steps = list(filter(is_step, main.ops))
         touched = {self.root(value) for op in steps for value in op.operands}
-        made = [value for op in main.ops if op.name in _MAKERS for value in op.results]
+        made = [value for op in main.ops if op.name in _MAKERS and not is_host_work(op) for value in op.results]
         inputs = {op.result: op.operands[0] for op in main.ops if op.name == "host.input"}
         positions = {value: at for at, value in enumerate(main.args)}
         # The inputs that the graph uses, with their positions, and the memory that the caller gets.
@@ -61,7 +61,7 @@ def _is_on_device(value: Value) -> bool:
 
 
 class Shell(Program):
-    """Allocates the outputs, works out the numbers, and launches a graph.
+    """Allocates the outputs, does the host's own work, and launches a graph.
 
     If there is none for this call, `run` returns `None`, and has had no effect.
     """
@@ -73,7 +73,9 @@ class Shell(Program):
         super().__init__(module, machine, bank, {}, Entry())
 
     def _admit(self, checked: dict[str, tuple[str, TensorType, bool]]) -> None:
-        """The replayer takes only inputs that are like those it captured."""
+        # On the device, the replayer takes only inputs that are like those it captured.
+        if hosts := {name: expected for name, expected in checked.items() if expected[1].device}:
+            super()._admit(hosts)
 
     def _unpacking(self) -> list[str]:
         return super()._unpacking()[:1]
@@ -89,8 +91,9 @@ class Shell(Program):
         source.line(f"graph = replayer.find({addresses}, arguments, [{blocks}])")
         with source.block("if graph is None"):
             source.line("return None")
-        for op in filter(is_arithmetic, ops):
-            self._call(op)
+        for op in filter(is_host_work, ops):
+            source.loc = op.loc
+            self._step(op)
         if interface.numbers:
             kinds = "".join("d" if type_of(value) is DType.F64 else "q" for value in interface.numbers)
             pack, unpack = struct.Struct(kinds).pack, struct.Struct("q" * len(kinds)).unpack
@@ -140,7 +143,7 @@ class Body(Program):
             elif op.name in ("host.alloc", "host.reuse") and op.result in self._provided:
                 self._blocks[op.result] = Block(self._provided[op.result], layout_of(op.result), aligned=True)
                 vacated += [self._blocks[value].name for value in op.operands]
-            elif not (is_arithmetic(op) and (not op.results or op.results[0] in interface.varying)):
+            elif not is_host_work(op) or any(is_number(v) and v not in interface.varying for v in op.results):
                 self._step(op)
             # With several streams, only the end of the program is known to be a safe time.
             if vacated and is_step(op) and one_stream:

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from stand_in import installed
 from support import compile_afresh
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import braze
 from braze.passes.host import capture
@@ -160,9 +161,31 @@ def test_numbers_change_between_calls(device, counts):
 
     x, w = normal(device, (8, 16), (16, 16))
     fast = compile_afresh(f, dynamic=None)
-    for scale in (0.5, 0.25, 1.5, -2.0, 0.125, 0.125, 3.0):
-        close(fast(x, w, scale), f(x, w, scale), rtol=1e-4, atol=1e-4)
+    with braze.explain() as report:
+        for scale in (0.5, 0.25, 1.5, -2.0, 0.125, 0.125, 3.0):
+            close(fast(x, w, scale), f(x, w, scale), rtol=1e-4, atol=1e-4)
+    assert report.graphs[-1].not_replayed is None, report.graphs[-1].stages["reuse-buffers"]
     assert counts["launch"] >= 4
+
+
+def test_the_cpu_s_part_runs_at_each_call(device, counts):
+    step, matrix = 'tensor<f32, {device = "cpu"}>', "tensor<8x8xf32>"
+    text = f"""
+    func.func @main(%step: {step}, %x: {matrix}) -> ({matrix}, {step}) {{
+      %next = "braze.add"(%step, %step) : ({step}, {step}) -> {step}
+      %square = "braze.mul"(%next, %next) : ({step}, {step}) -> {step}
+      %number = call @item(%square) : ({step}) -> f64
+      %scale = "braze.convert"(%number) : (f64) -> tensor<f32>
+      %y = "braze.mul"(%x, %scale) : ({matrix}, tensor<f32>) -> {matrix}
+      "braze.assign"(%step, %next) : ({step}, {step}) -> ()
+      return %y, %square : {matrix}, {step}
+    }}
+    func.func private @item({step}) -> f64 attributes {{
+      braze.target = "aten._local_scalar_dense.default", braze.kind = "host", braze.args = [{{operand = 0}}]}}"""
+    executor, count, x = braze.Executor(text, device, {"replay": True}), torch.ones(()), torch.ones(8, 8, device=device)
+    results = [executor.run_boxed([count, x]) for _ in range(5)]
+    close(results, [[x * 4.0**at, torch.tensor(4.0**at)] for at in range(1, 6)])
+    assert count == 32 and counts["launch"] == 3
 
 
 def noisy(x, w):
@@ -248,6 +271,30 @@ def test_streams_give_the_same_bits(device, counts):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["CUDNN_ATTENTION", "FLASH_ATTENTION", "EFFICIENT_ATTENTION"])
+def test_libraries_replay_in_training(device, counts, backend):
+    def f(x, w):
+        heads = F.conv2d(x, w, padding=1).tanh()
+        return F.scaled_dot_product_attention(heads, heads * 2, heads + 1, is_causal=True).sin()
+
+    def step(f):
+        y = f(x, w)
+        return y.detach(), *torch.autograd.grad(y, w, upstream)
+
+    x, upstream, w = (t.bfloat16() for t in normal(device, (2, 8, 64, 64), (2, 8, 64, 64), (8, 8, 3, 3)))
+    w.requires_grad_()
+    fast = compile_afresh(f)
+    plain = torch.compile(f, backend="braze", options={"replay": False})
+    with braze.explain() as report, sdpa_kernel(getattr(SDPBackend, backend)):
+        step(fast)
+        for _ in range(10):
+            x.normal_()
+            for got, want in zip(step(fast), step(plain), strict=True):
+                assert (got - want).norm() < 0.01 * want.norm()
+    assert [graph.not_replayed for graph in report.graphs[:2]] == [None, None] and counts["launch"] > 6
+
+
+@pytest.mark.gpu
 def test_kernels_overlap_in_a_trace(device):
     widths = range(128, 640, 64)
     xs, ws = normal(device, *((64, n) for n in widths)), normal(device, *((n, n) for n in widths))
@@ -266,7 +313,7 @@ def test_kernels_overlap_in_a_trace(device):
 @pytest.mark.gpu
 def test_a_failed_capture_runs_normally(device, counts, monkeypatch):
     def f(x, w):
-        return torch.linalg.inv(layers(x, w) + 8 * torch.eye(16, device=device))
+        return layers(x, w) + torch.histc(x * 2, 16)  # Reads its range on the host.
 
     monkeypatch.setattr(capture, "UNSAFE", [])
     x, w = normal(device, (16, 16), (16, 16))
