@@ -11,6 +11,7 @@ from torch._decomp import get_decompositions
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config as functorch_config
 from torch._functorch import partitioners
+from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
 from torch._guards import TracingContext, detect_fake_mode
 from torch._higher_order_ops.auto_functionalize import try_use_slice
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
@@ -42,6 +43,17 @@ def mutates(target: Any) -> bool:
 
 def argument_names(op: Any) -> list[str]:
     return [argument.name for argument in op._schema.arguments]
+
+
+def mutated_inputs(graph: torch.fx.Graph) -> list[torch.fx.Node]:
+    """Those that the graph writes, and those that AOTAutograd writes afterwards with one of its outputs."""
+    outputs = graph.output_node().meta.get("desc", ())
+    later = [output.mutated_input for output in outputs if isinstance(output, InputMutationAOTOutput)]
+    return [
+        node
+        for node in graph.find_nodes(op="placeholder")
+        if node.meta.get("desc") in later or any(mutates(user.target) and user.args[0] is node for user in node.users)
+    ]
 
 
 def written_arguments(op: OpOverload) -> list[str]:
@@ -95,10 +107,25 @@ def known_conditions(shape_env: Any) -> list[sympy.Basic]:
     return [*(guard.expr for guard in shape_env.guards), *asserted]
 
 
-def donated_positions() -> list[int]:
-    """The arguments of the backward graph being compiled that nothing else holds."""
+def take_donated_positions() -> list[int]:
+    """The arguments of the backward graph being compiled that nothing else holds.
+
+    AOTAutograd forgets them, or it would refuse `retain_graph`. The caller must ask `retains_graph` at each call.
+    """
     context = TracingContext.try_get()
-    return list(context.fw_metadata.bw_donated_idxs or ()) if context and context.fw_metadata else []
+    held = (context and context.fw_metadata and context.fw_metadata.bw_donated_idxs) or []
+    positions, held[:] = list(held), []
+    return positions
+
+
+def retains_graph() -> bool:
+    """Whether the backward pass under way must leave its saved tensors as they are."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def backward_traced_at_once() -> Any:
+    """Inside, AOTAutograd hands over a backward graph with its forward graph, so that one cache entry holds both."""
+    return functorch_config.patch(force_non_lazy_backward_lowering=True)
 
 
 def boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:

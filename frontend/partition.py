@@ -5,7 +5,7 @@ The cut is torch's min-cut, told which ops Braze fuses and which of them are che
 
 import math
 import operator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.fx import Graph, GraphModule, Node
@@ -92,6 +92,22 @@ def _order_compared_sums(forward: Graph, backward: Graph) -> None:
                 pending.append(operand)
 
 
+def _save_copies_of_mutated_inputs(forward: Graph, backward: Graph, own_outputs: int) -> None:
+    """The min-cut takes an input as free to save, even if the forward graph goes on to overwrite it."""
+    overwritten = set(map(storage, examples(internals.mutated_inputs(forward)))) - {None}
+    # The backward graph may write the same input, and must then be given the real one.
+    written = {node.name for node in internals.mutated_inputs(backward)}
+    end = forward.output_node()
+    outputs = list(cast(Any, end.args[0]))
+    for at, node in enumerate(outputs[own_outputs:], own_outputs):
+        if storage(example := node.meta.get("val")) in overwritten and node.name not in written:
+            with forward.inserting_before(next(n for n in forward.nodes if n > node and n.op != "placeholder")):
+                outputs[at] = forward.call_function(aten.clone.default, (node,))
+            with internals.fake_mode([example]):
+                outputs[at].meta["val"] = example.clone()
+            end.update_arg(0, tuple(outputs))
+
+
 def partition(joint: GraphModule, inputs: Any, **settings: Any) -> tuple[GraphModule, GraphModule]:
     drop_constant_masks(joint.graph)
     split_statistics(joint.graph)
@@ -102,4 +118,5 @@ def partition(joint: GraphModule, inputs: Any, **settings: Any) -> tuple[GraphMo
     cheap = [internals.packet(target) for target, rule in RULES.items() if rule.cheap]
     forward, backward = internals.min_cut_partition(joint, inputs, fusible, cheap, **settings)
     _order_compared_sums(forward.graph, backward.graph)
+    _save_copies_of_mutated_inputs(forward.graph, backward.graph, settings["num_fwd_outputs"])
     return forward, backward

@@ -2,8 +2,7 @@
 
 import pytest
 import torch
-import torch.nn.functional as F
-from support import check
+from support import assert_same, check, compile_afresh
 
 from braze.passes.variants import Constraints, Variants
 
@@ -60,3 +59,21 @@ def test_an_empty_split_axis_leaves_a_program_for_other_stores(force, device):
 
     force(strategy="split")
     check(f, torch.randn(8, 1024, device=device), torch.randn(30, device=device))
+
+
+def test_gradients_see_inputs_as_they_were_before_an_update(device):
+    def f(w, scales, counts, x):
+        y = (w + 1) * (scales + 1) * counts.t()[1:].sin() + (x + 1).sin()
+        counts.add_(5)
+        x.mul_(2)
+        with torch.no_grad():
+            w.add_(5)
+        return y * y
+
+    def gradient(f):
+        torch.manual_seed(0)
+        w, x = (torch.randn(4, 3, device=device, requires_grad=True) for _ in range(2))
+        result = f(w, torch.randn(3, device=device), torch.randn(3, 5, device=device), x * 1)
+        return torch.autograd.grad(result.sum(), [w, x])
+
+    assert_same(gradient(compile_afresh(f)), gradient(f))
