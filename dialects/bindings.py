@@ -3,10 +3,11 @@
 import functools
 import importlib.metadata
 
-from torch_mlir import execution_engine, ir, passmanager
+from torch_mlir import ir, passmanager
 from torch_mlir.dialects import irdl
+from torch_mlir.execution_engine import ExecutionEngine
 
-__all__ = ["build", "execution_engine", "ir", "irdl", "passmanager"]
+__all__ = ["ExecutionEngine", "build", "ir", "irdl", "passmanager"]
 
 
 @functools.cache

@@ -17,11 +17,17 @@ def _dense(tree):
 
 def _twin(args):
     """A copy of the arguments with the same strides, offsets and sharing of memory."""
-    storages = {}
+    storages, bases = {}, {}
 
     def copy(tensor):
         if tensor.layout != torch.strided:
             return tensor.clone()
+        # AOTAutograd merges arguments that overlap by their common base.
+        if (base := tensor._base) is not None and base.dtype == tensor.dtype and not base.requires_grad:
+            view = bases.setdefault(id(base), copy(base)).as_strided(
+                tensor.shape, tensor.stride(), tensor.storage_offset()
+            )
+            return view.requires_grad_(tensor.requires_grad)
         storage = tensor.untyped_storage()
         if storage.data_ptr() not in storages:
             storages[storage.data_ptr()] = storage.clone()

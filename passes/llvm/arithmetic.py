@@ -61,10 +61,10 @@ class VectorArithmetic(Arithmetic):
             return self._extreme("gt" if op == "max" else "lt", *args)
         if op in ("rsqrt", "fast_recip"):
             return self.of("div", 1, self.apply("sqrt", *args) if op == "rsqrt" else args[0])
-        if op == "erfinv":
-            return self.convert(maths.erfinv(self, self.convert(args[0], DType.F64)), dtype)
         if dtype is DType.F32 and op in maths.SINGLE:
             return maths.SINGLE[op](self, *args)
+        if op == "erfinv":
+            return maths.double_erfinv(self, *args)
         if op in (*LIBM_UNARY, *LIBM_BINARY, "rem", "fast_exp"):
             return self._library({"rem": "fmod", "fast_exp": "exp"}.get(op, op), args)
         return super().apply(op, *args)

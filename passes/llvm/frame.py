@@ -13,6 +13,7 @@ from braze.passes.llvm.indices import Indices
 from braze.passes.llvm.memory import offset
 from braze.passes.llvm.vectors import POINTER, Vectors, number
 from braze.passes.schedule.cpu_loops import THREAD
+from braze.passes.schedule.plan import ceil_divide
 from braze.passes.ttir.tiles import Tile, spelled
 
 # The bits of a launch's result.
@@ -45,7 +46,16 @@ class Frame:
         self.spare = self._stack(
             8 * max((n for p in grid.regions[0].ops for n in p.attrs["lanes"].values()), default=1)
         )
-        self._locals: dict[Value, Value] = {}
+        # Parts run one after another, so their local scratch shares one block.
+        self.locals: dict[Value, int] = {}
+        size = 0
+        for part in grid.regions[0].ops:
+            end = 0
+            for local in dict.fromkeys(v for op in walk([part]) for v in op.operands if v.op and is_local(v.op)):
+                self.locals[local] = end
+                end += ceil_divide(expr.evaluate(local.tensor.span, {}) * local.dtype.itemsize, CACHE_LINE) * CACHE_LINE
+            size = max(size, end)
+        self.stack = self._stack(size)
 
     @property
     def prologue(self) -> list[Op]:
@@ -54,11 +64,6 @@ class Frame:
     def _stack(self, size: int) -> Value:
         count = self._entry.scalar(size, DType.I64).value
         return self._entry.effect("llvm.alloca", [count], POINTER, elem_type=Raw("i8"), alignment=CACHE_LINE).result
-
-    def local(self, scratch: Value) -> Value:
-        if scratch not in self._locals:
-            self._locals[scratch] = self._stack(expr.evaluate(scratch.tensor.span, {}) * scratch.dtype.itemsize)
-        return self._locals[scratch]
 
 
 class Section:
@@ -81,7 +86,10 @@ class Section:
         return vectors.pure("llvm.load", [address], type)
 
     def pointer(self, tensor: Value) -> Value:
-        return self._slot(tensor, POINTER) if tensor in self._frame.slots else self._frame.local(tensor)
+        frame = self._frame
+        if tensor in frame.slots:
+            return self._slot(tensor, POINTER)
+        return offset(self.vectors, frame.stack, self.vectors.scalar(frame.locals[tensor], DType.I64), DType.I8)
 
     def numbers(self) -> dict[Value, Tile]:
         """The arguments that are passed by value, each as an f64 or an i64."""

@@ -1,6 +1,6 @@
 """Functions that are written out: the commonest in f32, since a call spills every register, and one that C lacks.
 
-The polynomials are minimax fits on the intervals given. With their rounding, each function is within 2 ulp.
+The polynomials are minimax fits on the intervals given. `docs/cpu.md` has the errors that rounding leaves.
 """
 
 from __future__ import annotations
@@ -25,12 +25,24 @@ ERFC = (
 )
 # (tanh(x) / x - 1) / x^2 in x^2, for x up to 0.625.
 TANH = -0.333332837, 0.133314908, -0.0537434965, 0.0206505861, -0.0057170447
+# (log(1 + f) - f + f^2 / 2) / f^3, for 1 + f within a factor of sqrt(2) of 1.
+LOG = 0.333333164, -0.250008076, 0.200022861, -0.166245967, 0.141812146, -0.131284043, 0.128814042, -0.0786020756
+# erfinv(y) / y, with w = -log(1 - y^2): in w - 2.5 for w up to 5, and in sqrt(w) - 3 from there.
+ERFINV = (
+    *(1.50140941, 0.246640295, -0.00417733984, -0.00125274446, 0.000218282963, -4.96204802e-06),
+    *(-3.43477859e-06, 4.65921772e-07, 1.80699971e-08, -8.77496387e-09, 3.33327005e-10),
+)
+ERFINV_TAIL = (
+    *(2.83297682, 1.00167406, 0.00943928026, -0.00762164639, 0.00573698292),
+    *(-0.00367622334, 0.00135470869, 0.000103579165, -0.000204053227),
+)
 
 # Added to a small f32, this leaves the nearest integer in its last bits, with an exponent's bias.
 ROUNDER = 1.5 * 2**23 + 127
 # log(2) in two parts. The first has few bits, so that its multiples are exact.
 LOG2_HIGH = 355 / 512
 LOG2_LOW = math.log(2) - LOG2_HIGH
+SQRT_HALF_BITS = 0x3F3504F3
 ERFINV_STEPS = 3
 
 
@@ -87,12 +99,34 @@ def tanh(ops: Ops, x: Tile) -> Tile:
     return of("copysign", of("select", of("lt", size, 0.625), small, large), x)
 
 
+def log(ops: Ops, x: Tile) -> Tile:
+    of = ops.of
+    denormal = of("lt", x, 2.0**-126)
+    bits = ops.bitcast(of("select", denormal, of("mul", x, 2.0**23), x), DType.I32)
+    exponent = of("shr", of("sub", bits, SQRT_HALF_BITS), 23)
+    f = of("sub", ops.bitcast(of("sub", bits, of("shl", exponent, 23)), DType.F32), 1)
+    power = ops.convert(of("select", denormal, of("sub", exponent, 23), exponent), DType.F32)
+    rest = of("fma", of("mul", f, f), _polynomial(ops, (-0.5, *LOG), f), of("mul", power, LOG2_LOW))
+    special = of("select", of("eq", x, 0), -math.inf, of("select", of("lt", x, 0), math.nan, x))
+    ordinary = ops.apply("and", of("gt", x, 0), of("lt", x, math.inf))
+    return of("select", ordinary, of("fma", power, LOG2_HIGH, of("add", rest, f)), special)
+
+
 def erfinv(ops: Ops, y: Tile) -> Tile:
-    """In f64: Winitzki's estimate, and then Halley's method."""
+    of = ops.of
+    w = of("neg", log(ops, of("fma", of("neg", y), y, 1)))
+    near, far = _polynomial(ops, ERFINV, of("sub", w, 2.5)), _polynomial(ops, ERFINV_TAIL, of("sub", of("sqrt", w), 3))
+    return of("mul", of("select", of("lt", w, 5), near, of("select", of("eq", w, math.inf), w, far)), y)
+
+
+def double_erfinv(ops: Ops, y: Tile) -> Tile:
+    """Winitzki's estimate, and then Halley's method."""
     of, size = ops.of, ops.of("abs", y)
-    log = of("add", of("log1p", size), of("log1p", of("neg", size)))
-    middle = of("fma", log, 0.5, 2 / (math.pi * 0.147))
-    x = of("sqrt", of("max", of("sub", of("sqrt", of("fma", log, -1 / 0.147, of("mul", middle, middle))), middle), 0))
+    logged = of("add", of("log1p", size), of("log1p", of("neg", size)))
+    middle = of("fma", logged, 0.5, 2 / (math.pi * 0.147))
+    x = of(
+        "sqrt", of("max", of("sub", of("sqrt", of("fma", logged, -1 / 0.147, of("mul", middle, middle))), middle), 0)
+    )
     # The estimate cancels near 0, where the first term of the series is better.
     x = of("select", of("lt", size, 0.01), of("mul", size, math.sqrt(math.pi) / 2), x)
     for _ in range(ERFINV_STEPS):
@@ -103,4 +137,4 @@ def erfinv(ops: Ops, y: Tile) -> Tile:
     return of("copysign", of("select", of("eq", size, 1), math.inf, x), y)
 
 
-SINGLE: dict[str, Callable[[Ops, Tile], Tile]] = {"fast_exp": fast_exp, "exp": exp, "erf": erf, "tanh": tanh}
+SINGLE: dict[str, Callable[[Ops, Tile], Tile]] = {f.__name__: f for f in (fast_exp, exp, log, erf, erfinv, tanh)}

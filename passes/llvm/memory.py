@@ -80,7 +80,13 @@ class Memory:
         return Tile(value, lanes, spelled(dtype), dtype)
 
     def load(self, base: Value, index: Size, dtype: DType, mask: Tile | None) -> Tile:
-        return self._ops.decoded(self._load_bits(base, index, in_memory(dtype), mask), dtype)
+        shared, moving = self._indices.split(index)
+        lane, step = self._indices.stride(moving) or ("", 0)
+        if step != -1 or (mask and mask.lanes):
+            return self._ops.decoded(self._load_bits(base, index, in_memory(dtype), mask), dtype)
+        last = self._vectors.widths[lane] - 1
+        bits = self._load_bits(base, shared - last - moving, in_memory(dtype), mask)
+        return self._ops.decoded(self._vectors.shuffle(bits, bits, range(last, -1, -1), bits.lanes), dtype)
 
     def store(self, base: Value, index: Size, value: Tile, mask: Tile | None) -> None:
         vectors, bits = self._vectors, self._ops.encoded(value)
@@ -108,7 +114,7 @@ class Memory:
             if op.name == "loop.load" and len(op.operands) == 1 and not op.attrs.get("mask"):
                 start = expr.terms_of(op.attrs["index"]).get((), 0)
                 groups[op.operands[0], op.attrs["index"] - start][start] = op
-        found = {}
+        found: dict[Op, list[Op]] = {}
         for (_, index), loads in groups.items():
             stride = self._indices.stride(self._indices.split(index)[1]) if len(loads) > 1 else None
             side = self._vectors.widths[stride[0]] if stride and stride[1] != 1 else 0

@@ -22,10 +22,12 @@ LEAST_PROGRAMS, MOST_SPLIT = 16, 256
 PARTIAL_RATIO = 32
 # A reduction that walks rows at least this many bytes apart takes few enough at a time for the prefetcher to follow.
 FAR_ROWS = 2048
-# The longest row whose costly values are kept on the stack.
-KEPT_ROW = 32768
+# The one bound on the length of all cached rows of symbolic length.
+CACHED_ROW = 32768
 # Copies of the code: of a short axis taken whole, of a loop's body, and of results that share one costly value.
 SHORT_AXIS, UNROLL, SHARING = 8, 4, 16
+# Ops that are long chains of dependent instructions, and the least extent on which wider tiles repay their tail.
+POLYNOMIALS, LONG_AXIS = ("exp", "fast_exp", "log", "erf", "erfinv", "tanh", "philox"), 512
 # Copies stop at about this many nodes, which keeps LLVM quick.
 MOST_NODES = 160
 # Work is pairwise from this many points for each element that it loads.
@@ -107,8 +109,11 @@ class CpuPlanner:
             self.tilings[self.lanes[0]] = Loop(self.width, programs=None, trips=trips)
             self.tilings[across] = Loop(1, self.width, programs=None, trips=trips)
             room = 1
+        # A polynomial is one long chain, and four side by side run a fifth quicker than two.
+        chains = any(node.op in POLYNOMIALS for node in part.nodes)
         for axis in (axis for axis in part.order if axis not in self.tilings):
-            tile, extent = self._tile(axis), part.extents[axis]
+            extent = part.extents[axis]
+            tile = self._tile(axis, 4 if chains and extent >= LONG_AXIS else 2)
             # Copies pay only where a loop would do next to nothing in each trip.
             copies = (
                 min(UNROLL, self._room(axis)) if axis not in self.lanes and room * SHARING >= POINTWISE_CHUNK else 1
@@ -242,12 +247,12 @@ class CpuPlanner:
         if (
             self.pairwise
             or self.constraints.strategy == "loop"
-            or not (part.is_static(axis) or part.extents[axis] <= KEPT_ROW)
+            or not (part.is_static(axis) or part.extents[axis] <= CACHED_ROW)
         ):
             return 0
         if held * part.heavy[0].node.dtype.itemsize > part.situation.target.cache_bytes // 2:
             return 0
-        return ceil_divide(part.extents[axis] if part.is_static(axis) else KEPT_ROW, tiling.tile) * tiling.tile
+        return ceil_divide(part.extents[axis] if part.is_static(axis) else CACHED_ROW, tiling.tile) * tiling.tile
 
 
 def _read_after_writing(part: Part, plan: Plan) -> set[Node]:

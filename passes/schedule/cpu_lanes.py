@@ -36,7 +36,7 @@ def _saving(part: Part, axis: str, width: int) -> float:
     saved = 0.0
     for node in part.nodes:
         if axis in node.free or axis in node.axes:
-            apart = node.op in APART and _stride(node, axis) not in (0, 1)
+            apart = node.op in APART and _stride(node, axis) not in (0, 1, -1 if node.op == "load" else 1)
             saved += (
                 part.size(node.free.union(node.axes)) * instructions(node) * (1 - (APART[node.op] if apart else share))
             )

@@ -2,6 +2,7 @@
 a row's costly values from one sweep to the next.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
@@ -13,10 +14,11 @@ from braze.passes.nest.kernel import Kernel
 from braze.passes.nest.nest import Node, reachable
 from braze.passes.schedule.accumulators import Merge, combine, identity, sources
 from braze.passes.schedule.builder import Builder
-from braze.passes.schedule.cpu import CASCADE, KEPT_ROW, Loop
+from braze.passes.schedule.cpu import CASCADE, Loop
 from braze.passes.schedule.cpu_lanes import instructions
 from braze.passes.schedule.grid import Grid, Position
 from braze.passes.schedule.linearize import Instance, Linearizer, Point, States, _at, _state
+from braze.passes.schedule.plan import Tiling
 from braze.passes.schedule.stages import Launches, Stage
 from braze.passes.schedule.sweeps import Sweep
 
@@ -24,6 +26,12 @@ from braze.passes.schedule.sweeps import Sweep
 THREAD = "thread"
 # A value is kept from this many instructions, and a stage keeps this many at most.
 LEAST_KEPT, MOST_KEPT = 6, 2
+# Of each, on the thread's stack.
+MOST_KEPT_BYTES = 128 << 10
+
+
+def _held(tiling: Tiling, swept: bool) -> int:
+    return tiling.cached if swept and isinstance(tiling, Loop) else tiling.block
 
 
 def _kept(stage: Stage, sweeps: dict[Node, Sweep]) -> dict[Sweep, list[Node]]:
@@ -33,12 +41,7 @@ def _kept(stage: Stage, sweeps: dict[Node, Sweep]) -> dict[Sweep, list[Node]]:
     needs: dict[Node, set[Sweep]] = defaultdict(set)
     for root, sweep in sweeps.items():
         axis, tiling = sweep.axes[-1], tilings[sweep.axes[-1]]
-        if (
-            len(sweep.axes) == 1
-            and isinstance(tiling, Loop)
-            and 0 < tiling.cached <= KEPT_ROW
-            and not stage.part.scanned
-        ):
+        if len(sweep.axes) == 1 and isinstance(tiling, Loop) and tiling.cached and not stage.part.scanned:
             for node in reachable(sources(root), stop=lambda node: node.op == "reduce"):
                 if axis in node.free and node.op != "reduce" and node.free & lanes <= {axis}:
                     needs[node].add(sweep)
@@ -49,7 +52,14 @@ def _kept(stage: Stage, sweeps: dict[Node, Sweep]) -> dict[Sweep, list[Node]]:
         # An integer division raises only for the lanes that reach a result, which memory would not remember.
         divides = any(source.op in ("truncdiv", "rem") and not source.dtype.is_float for source in cone)
         alike = len({sweep.axes for sweep in needs[node]}) == 1
-        if alike and not divides and any(needs.get(user) != needs[node] for user in users):
+        swept = next(iter(needs[node])).axes
+        size = math.prod(_held(tilings[axis], axis in swept) for axis in node.free & tilings.keys())
+        if (
+            alike
+            and not divides
+            and size * node.dtype.itemsize <= MOST_KEPT_BYTES
+            and any(needs.get(user) != needs[node] for user in users)
+        ):
             costs[node] = sum(instructions(source) for source in cone if source.op != "convert")
     kept: dict[Sweep, list[Node]] = defaultdict(list)
     for node in sorted(costs, key=lambda node: -costs[node])[:MOST_KEPT]:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from braze.dialects import bindings, text
-from braze.dialects.bindings import execution_engine, passmanager
+from braze.dialects.bindings import ExecutionEngine, passmanager
 from braze.runtime.cache import Cache, digest
 from braze.runtime.cpu import elf, host
 
@@ -63,7 +63,7 @@ def _compiled(source: str, names: Sequence[str], cache: Cache, key: str) -> Code
     module = text.parse_mlir(source)
     passmanager.PassManager.parse(PIPELINE, module.context).run(module.operation)
     # Naming torch's library in `shared_libs` would take half a second for each engine.
-    engine = execution_engine.ExecutionEngine(module, opt_level=OPT_LEVEL)
+    engine = ExecutionEngine(module, opt_level=OPT_LEVEL)
     for name in re.findall(r"llvm\.func @(\w+)\([^{\n]*$", source, re.MULTILINE):
         if (address := host.address_of(name)) is None:
             raise ValueError(f"the kernel {names[0]} calls {name}, which this build of torch does not have")

@@ -70,7 +70,7 @@ def starter(
         threads = torch.get_num_threads()
         if threads == 1 or _is_forked:
             return alone()
-        job[3:] = max(1, programs // (TURNS * threads)), 0, 0
+        job[3:] = [max(1, programs // (TURNS * threads)), 0, 0]
         # Always the whole team: the pool would end the threads that a smaller one left out, and start them again.
         region(driver.addresses[0], job, threads, 0)
         errors: int = job[5]

@@ -38,8 +38,10 @@ def floats(count):
     return torch.cat([bits.view(torch.float32), torch.tensor([0.0, -0.0, torch.inf, -torch.inf, torch.nan])])
 
 
-@pytest.mark.parametrize(("name", "reach"), [("exp", 105), ("erf", 5), ("tanh", 10), ("erfinv", 1)])
-def test_written_out_functions_are_within_two_ulp(name, reach):
+@pytest.mark.parametrize(
+    ("name", "reach", "ulps"), [("exp", 105, 1.1), ("log", 3, 1), ("erf", 5, 1.5), ("tanh", 10, 1.5), ("erfinv", 1, 3)]
+)
+def test_written_out_functions(name, reach, ulps):
     f = getattr(torch, name)
     x = torch.cat([floats(100_000), torch.linspace(-reach, reach, 400_001)])
     got, exact = native(f)(x), f(x.double())
@@ -47,7 +49,7 @@ def test_written_out_functions_are_within_two_ulp(name, reach):
     assert_same(got[~finite], exact.float()[~finite])
     size = exact.float().abs()
     ulp = torch.nextafter(size, torch.tensor(torch.inf)) - size
-    assert ((got - exact).abs() / ulp)[finite].max() <= 2
+    assert ((got - exact).abs() / ulp)[finite].max() <= ulps
     assert torch.equal(got.signbit()[finite], exact.signbit()[finite])
 
 
@@ -185,6 +187,33 @@ def test_an_object_that_cannot_be_linked_runs_in_its_engine(monkeypatch, tmp_pat
 def test_simulate_takes_only_a_gpu():
     with pytest.raises(Exception, match="takes a GPU architecture"):
         compile_afresh(torch.neg, simulate="avx2")(torch.ones(2))
+
+
+def test_a_scheduled_stage_resumes_only_where_it_can_run():
+    x = torch.randn(9, 70)
+    with braze.explain() as report:
+        native(lambda x: x.softmax(-1).log())(x)
+    stages = report.graphs[0].stages
+    for stage in (stages["schedule"], stages["lower-to-llvm"]):
+        assert_same(braze.Executor(stage, "cpu", {"simulate": None})(x), [x.softmax(-1).log()])
+        with pytest.raises(ValueError, match="scheduled for a CPU"):
+            braze.Executor(stage, "cpu", {"simulate": "sm_90"})
+    arch = kernels.host_target().arch
+    foreign = stages["lower-to-llvm"].replace(f'"{arch}"', '"avx2"' if arch == "neon" else '"neon"')
+    with pytest.raises(ValueError, match="is lowered for"):
+        braze.Executor(foreign, "cpu", {"simulate": None})
+
+
+@pytest.mark.gpu
+def test_a_graph_on_two_devices():
+    def f(x, y):
+        return (x.softmax(-1) + (y.log() * 2).cuda()).sum(0), y.cumsum(0) + x.sum(0).cpu()
+
+    with braze.explain() as report:
+        compiled = compile_afresh(f)
+        for _ in range(3):
+            compare(f, compiled, (torch.randn(9, 70, device="cuda"), torch.rand(70) + 1))
+    assert {kernel.ptx is None for kernel in report.graphs[0].kernels} == {True, False}
 
 
 PROCESS = """

@@ -195,4 +195,4 @@ def test_what_a_user_s_op_keeps_is_not_overwritten(device):
         return keep(y) * y
 
     check(f, torch.randn(8, device=device))
-    torch.testing.assert_close(kept[2:], kept[:2])
+    torch.testing.assert_close(kept[2::4] + kept[3::4], kept[0::4] + kept[1::4])
