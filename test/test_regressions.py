@@ -77,3 +77,17 @@ def test_gradients_see_inputs_as_they_were_before_an_update(device):
         return torch.autograd.grad(result.sum(), [w, x])
 
     assert_same(gradient(compile_afresh(f)), gradient(f))
+
+
+def test_an_empty_slice_beside_symbolic_rows(device):
+    def f(x):
+        return x[2:].sum(0) + x[0]
+
+    check(f, torch.randn(2, 7, device=device), dynamic=True)
+
+
+def test_a_full_tensor_is_not_a_python_number(device):
+    def f(x):
+        return x.pow(torch.full_like(x, 0.5)), x.half() / torch.full_like(x.half(), 2**-26)
+
+    check(f, torch.tensor([-torch.inf, 0, 1e-4], device=device))

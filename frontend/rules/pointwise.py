@@ -84,10 +84,11 @@ def _mul(x: Tensor, y: Tensor) -> Tensor:
 
 def _true_divide(x: Tensor, y: Tensor) -> Tensor:
     divisor = constant_of(y)
-    if not divisor or not 1e-30 < abs(divisor) < 1e30:
+    # A constant of a narrow type has yet to be rounded.
+    if not divisor or y.dtype is not y.dtype.wide or not 1e-30 < abs(divisor) < 1e30:
         return x / y
     # Eager's CUDA kernel multiplies by the reciprocal of any number. With a power of two that is exact anywhere.
-    if (x.builder.on_gpu and not y.rank and y.dtype is y.dtype.wide) or abs(math.frexp(divisor)[0]) == 0.5:
+    if (x.builder.on_gpu and not y.rank) or abs(math.frexp(divisor)[0]) == 0.5:
         return x * x.builder.constant(1 / divisor, y.dtype.wide, y.shape)
     return x / y
 
@@ -150,7 +151,9 @@ def power(x: Tensor, exponent: float) -> Tensor:
 def _pow(x: Tensor, y: Tensor) -> Tensor:
     exponent = constant_of(y)
     if x.dtype.is_float:
-        return power(x, exponent) if exponent in (0, 1, 2, 3, -1, -2, 0.5, -0.5) else x.apply("pow", y)
+        # A root differs from a power at -0 and -inf, and eager takes one only for a Python number.
+        special = exponent in (0, 1, 2, 3, -1, -2) or (exponent in (0.5, -0.5) and not y.rank)
+        return power(x, exponent) if special else x.apply("pow", y)
     decline_if(x.dtype is DType.BOOL)
     if exponent is not None and exponent >= 0:
         return _integer_power(x, exponent)

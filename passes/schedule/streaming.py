@@ -178,7 +178,7 @@ class Streaming:
         part = self.part
         if axis in part.leading and part.accumulations and not self.downward:
             inner = max(self._held(space) // self._least(axis) for space in part.spaces if axis in space)
-            most = max(COLUMN_RUN // self.itemsize, 1 if self.split else room // inner)
+            most = max(COLUMN_RUN // self.itemsize, 1 if self.split else room // max(inner, 1))
             if self.fits and not self.split:
                 most = min(most, power_below(min(self.limit, 4 * self.tile) // max(inner, 1)))
             if not self.split:

@@ -112,7 +112,8 @@ LIBDEVICE: dict[str, Function] = {
     **{f"a{name}": _in_double(getattr(np, f"arc{name}")) for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
     **{name: getattr(np, name) for name in ("fmod", "rint", "floor", "ceil", "trunc", "sqrt", "copysign", "nextafter")},
     "atan2": _in_double(np.arctan2),
-    "pow": _in_double(np.power),
+    # np.power takes a root for an exponent of 0.5, which differs at -0 and -inf.
+    "pow": _in_double(np.float_power),
     "rsqrt": _in_double(lambda x: 1 / np.sqrt(x)),
     "erf": erf,
     "erfc": _erfc,
