@@ -38,7 +38,13 @@ def _compiled(f: Function, compiler: Callable[..., Any], settings: Settings) -> 
         torch.compiler.reset()
         return torch.compile(f, backend=compiler, dynamic=bool(settings.resizes))
     # AOTAutograd traces plain functions too, in much less time.
-    return lambda *arguments: compiler(_Module(f), list(arguments))(*arguments)
+    compiled: list[Function] = []
+
+    def call(*arguments: torch.Tensor) -> Any:
+        compiled[:] = compiled or [compiler(_Module(f), list(arguments))]
+        return compiled[0](*arguments)
+
+    return call
 
 
 @contextlib.contextmanager
@@ -122,7 +128,8 @@ def check(f: Function, inputs: list[Input], settings: Settings) -> Verdict:
     if not _runs(f, inputs, settings):
         return "invalid"
     resized = ([spec.resized(sizes) for spec in inputs] for sizes in settings.resizes)
-    calls = [inputs, *(specs for specs in resized if _runs(f, specs, settings))]
+    refilled = ([spec.refilled(call) for spec in inputs] for call in range(1, settings.calls))
+    calls = [inputs, *(specs for specs in (*refilled, *resized) if _runs(f, specs, settings))]
 
     def braze(graph: Any, arguments: list[Any]) -> Any:
         return backend(graph, arguments, options={"simulate": settings.simulate})

@@ -27,13 +27,14 @@ class Builder:
         self.grad = rng.random() < 0.25
         self.dtype = rng.choice(FLOATS if self.grad or rng.random() < 0.7 else INTEGERS)
         self.fills = FILLS if rng.random() < 0.6 else FILLS[:1]
+        self.emptiness = 0.3 if rng.random() < 0.08 else 0.005
         self.inputs: dict[str, Input] = {}
         self.statements: list[Statement] = []
         self.values: dict[str, torch.Tensor] = {}
 
     def size(self, most: int) -> int:
         rng = self.random
-        if rng.random() < 0.015:
+        if rng.random() < self.emptiness:
             return 0
         if rng.random() < 0.45 or most < 16:
             return min(rng.choice(SMALL), max(most, 1))
@@ -235,7 +236,7 @@ def _schedule(rng: random.Random) -> dict[str, Any] | None:
 
 def _resize(rng: random.Random, inputs: dict[str, Input]) -> dict[int, int]:
     sizes = sorted({size for spec in inputs.values() for size in spec.shape if size > 1})
-    return {size: max(2, rng.choice((size, size - 1, size + 1, size + 2, size // 2, size // 5))) for size in sizes}
+    return {size: max(2, rng.choice((size, size - 1, size + 1, size + 2, size // 2, size // 5, 3))) for size in sizes}
 
 
 def generate(seed: int, elements: int, settings: Settings) -> Program:
@@ -259,6 +260,8 @@ def generate(seed: int, elements: int, settings: Settings) -> Program:
         settings,
         grad=builder.grad,
         dynamo=dynamic or sized_by_data,
+        # A GPU replays a program from its third call on.
+        calls=5 if settings.device == "cuda" else 1 if settings.simulate else 2,
         resizes=tuple(_resize(rng, builder.inputs) for _ in range(2 * dynamic)),
         schedule=_schedule(rng),
         round_trip=rng.random() < 0.1,

@@ -54,19 +54,23 @@ class Input:
         reach = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides(), strict=True))
         return self.offset + (reach + 1 if math.prod(self.shape) else 0)
 
+    def refilled(self, call: int) -> "Input":
+        return dataclasses.replace(self, memory=self.memory + call)
+
     def resized(self, sizes: dict[int, int]) -> "Input":
         return dataclasses.replace(self, shape=tuple(sizes.get(size, size) for size in self.shape))
 
 
 @dataclass(frozen=True, repr=False)
 class Settings:
-    """`resizes` has a map of sizes for each further call, and `schedule` the fields of `Constraints`."""
+    """After `calls` with new values comes one for each map in `resizes`. `schedule` has fields of `Constraints`."""
 
     device: str = "cpu"
     simulate: str | None = None
     skip_triton: bool = False
     grad: bool = False
     dynamo: bool = False
+    calls: int = 1
     resizes: tuple[dict[int, int], ...] = ()
     schedule: dict[str, Any] | None = None
     round_trip: bool = False

@@ -89,7 +89,7 @@ def _plainer(record: Any, names: tuple[str, ...]) -> Iterator[Any]:
 
 def _simpler(program: Program) -> Iterator[Program]:
     settings = program.settings
-    for plainer in _plainer(settings, ("round_trip", "grad", "resizes", "schedule")):
+    for plainer in _plainer(settings, ("round_trip", "grad", "calls", "resizes", "schedule")):
         yield dataclasses.replace(program, settings=plainer)
     yield from _fewer_statements(program)
     for name, spec in program.inputs.items():
