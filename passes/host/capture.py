@@ -47,7 +47,7 @@ def is_host_work(op: Op) -> bool:
     if op.name not in ("host.alloc", "host.reuse", "host.launch", "host.call"):
         return False
     types = [type_of(value) for value in (*op.operands, *op.results) if not is_number(value)]
-    if is_foreign(op):
+    if is_foreign(op) and not op.attrs["target"].startswith("prims."):
         return not types and op.attrs["kind"] == "host" and not op.attrs["target"].startswith("object.")
     return all(isinstance(type, TensorType) and type.device == "cpu" for type in types)
 

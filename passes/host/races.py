@@ -30,7 +30,8 @@ def check_streams(module: Module) -> None:
     finished: dict[int, Steps] = defaultdict(int, {0: CALLER})
     events: dict[int, Steps] = {}
     memory = {value: [_Memory(0, CALLER)] for value in module.main.args}
-    steps, last = CALLER, max((at for at, op in enumerate(module.main.ops, 1) if _works(op)), default=0)
+    steps = CALLER
+    last = defaultdict(int, {stream_of(op): at for at, op in enumerate(module.main.ops, 1) if _works(op)})
     for at, op in enumerate(module.main.ops[:-1], 1):
         stream = stream_of(op)
         if op.name == "host.record":
@@ -42,7 +43,7 @@ def check_streams(module: Module) -> None:
         elif op.name == "host.release":
             for block in memory[op.operands[0]][:1]:
                 safe = not (block.reads | block.writes) & ~finished[block.home]
-                joined = at > last and not steps & ~finished[0]
+                joined = at > last[block.home] and not (block.reads | block.writes) & ~finished[0]
                 require(op, safe or joined, "returns memory to the allocator while another stream may be using it")
         elif _works(op):
             require(op, finished[stream] & CALLER, "is on a stream that has not forked from the caller's")

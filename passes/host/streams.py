@@ -13,10 +13,15 @@ from braze.passes.host.aliasing import Aliasing, written_operands
 from braze.passes.host.capture import Costs, is_step, obstacle
 from braze.passes.schedule import estimate_us
 
-# What a library's kernel takes however little it does, and what an event between two streams adds.
-LIBRARY_US = 4.0
-EVENT_US = 1.0
-# Streams must save this part of the time, since they make a graph slower to launch and hold more memory.
+# What a library's kernel takes however little it does, and what an event between two streams adds. On an H200, eight
+# small products take about 21 us in a row and 11 us side by side.
+LIBRARY_US = 3.0
+EVENT_US = 2.0
+# The host's time in a replayed call: to begin with, for each output, and for each step of a graph that has branches.
+REPLAY_US = 15.0
+OUTPUT_US = 2.0
+BRANCHED_STEP_US = 0.5
+# Streams must save this part of the time, since they hold more memory.
 LEAST_GAIN = 0.1
 
 # For each stream, the position of its latest op that is known to have finished.
@@ -67,7 +72,9 @@ class AssignStreams(Pass):
             for at, load in loads.items()
         }
         streams, end = _place(needs, times, min(self.streams, MOST_STREAMS))
-        if max(end, sum(loads.values())) <= (1 - LEAST_GAIN) * sum(times.values()):
+        host = REPLAY_US + OUTPUT_US * len(main.returned)
+        spread = max(end, sum(loads.values()), host + BRANCHED_STEP_US * len(steps))
+        if spread <= (1 - LEAST_GAIN) * max(sum(times.values()), host):
             main.ops = _rewrite(main.ops, needs, streams)
 
 
@@ -95,12 +102,15 @@ def _place(needs: dict[int, set[int]], times: dict[int, float], most: int) -> tu
     """Each step in turn takes the stream where it starts soonest. Returns the streams, and when the last step ends."""
     streams: dict[int, int] = {}
     ends: dict[int, float] = {}
-    free = [0.0]
+    free, needed = [0.0], set().union(*needs.values())
     for at, earlier in needs.items():
         starts = [
             max([idle, *(ends[other] + EVENT_US * (streams[other] != stream) for other in earlier)])
             for stream, idle in enumerate(free + [EVENT_US] * (len(free) < most))
         ]
+        if at not in needed:
+            # Its stream will have to join the caller's.
+            starts[1:] = [start + EVENT_US for start in starts[1:]]
         streams[at] = stream = starts.index(min(starts))
         ends[at] = starts[stream] + times[at]
         free[stream : stream + 1] = [ends[at]]

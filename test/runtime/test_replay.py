@@ -164,7 +164,7 @@ def test_numbers_change_between_calls(device, counts):
     with braze.explain() as report:
         for scale in (0.5, 0.25, 1.5, -2.0, 0.125, 0.125, 3.0):
             close(fast(x, w, scale), f(x, w, scale), rtol=1e-4, atol=1e-4)
-    assert report.graphs[-1].not_replayed is None, report.graphs[-1].stages["reuse-buffers"]
+    assert report.graphs[-1].not_replayed is None
     assert counts["launch"] >= 4
 
 
@@ -174,12 +174,15 @@ def test_the_cpu_s_part_runs_at_each_call(device, counts):
     func.func @main(%step: {step}, %x: {matrix}) -> ({matrix}, {step}) {{
       %next = "braze.add"(%step, %step) : ({step}, {step}) -> {step}
       %square = "braze.mul"(%next, %next) : ({step}, {step}) -> {step}
-      %number = call @item(%square) : ({step}) -> f64
+      %same = call @convert(%square) : ({step}) -> {step}
+      %number = call @item(%same) : ({step}) -> f64
       %scale = "braze.convert"(%number) : (f64) -> tensor<f32>
       %y = "braze.mul"(%x, %scale) : ({matrix}, tensor<f32>) -> {matrix}
       "braze.assign"(%step, %next) : ({step}, {step}) -> ()
       return %y, %square : {matrix}, {step}
     }}
+    func.func private @convert({step}) -> {step} attributes {{braze.target = "prims.convert_element_type.default",
+      braze.kind = "host", braze.args = [{{operand = 0}}, {{dtype = "float32"}}]}}
     func.func private @item({step}) -> f64 attributes {{
       braze.target = "aten._local_scalar_dense.default", braze.kind = "host", braze.args = [{{operand = 0}}]}}"""
     executor, count, x = braze.Executor(text, device, {"replay": True}), torch.ones(()), torch.ones(8, 8, device=device)

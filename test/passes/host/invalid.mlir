@@ -207,3 +207,28 @@ func.func @main(%x: tensor<4xf32>) -> tensor<4xf32> {
   %y = "braze.mul"(%x, %x) : (tensor<4xf32>, tensor<4xf32>) -> tensor<4xf32>
   return %y : tensor<4xf32>
 }
+
+// -----
+
+func.func @main() {
+  // expected-error @+1 {{waits for an event that has not been recorded}}
+  "host.wait"() {event = 0, stream = 1} : () -> ()
+  return
+}
+
+// -----
+
+func.func @main() {
+  "host.record"() {event = 0} : () -> ()
+  // expected-error @+1 {{records an event for the second time}}
+  "host.record"() {event = 0, stream = 1} : () -> ()
+  return
+}
+
+// -----
+
+func.func @main() {
+  // expected-error @+1 {{needs a stream from 0 to 31}}
+  "host.record"() {event = 0, stream = -1} : () -> ()
+  return
+}
