@@ -91,3 +91,11 @@ def test_a_full_tensor_is_not_a_python_number(device):
         return x.pow(torch.full_like(x, 0.5)), x.half() / torch.full_like(x.half(), 2**-26)
 
     check(f, torch.tensor([-torch.inf, 0, 1e-4], device=device))
+
+
+def test_a_kept_row_is_filled_before_a_hoisted_sweep_reads_it(device):
+    def f(x, y, values):
+        weights = (-(x[:, None] - y).square().sum(-1)).softmax(1)
+        return (weights[..., None] * values).sum(1)
+
+    check(f, *(torch.randn(shape, device=device) for shape in ((2, 4), (33, 4), (33, 5))), dynamic=True)

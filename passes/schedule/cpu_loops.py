@@ -232,7 +232,8 @@ class _Linearizer(Linearizer):
             for point in self._points(node.free, {}):
                 row, writer = self._rows.get(_row(node, point, sweep), (None, sweep))
                 if row is None or writer == sweep:
-                    missing.append((node, point))
+                    # From inside a loop that the value does not vary along, it would reach a hoisted sweep too late.
+                    missing += [(node, point)] * node.free.issuperset(sweep.outer)
                 else:
                     index = point[sweep.axes[0]].at
                     self._values[_at(node, point)] = self._ops.value("loop.load", [row], node.dtype, index=index)
