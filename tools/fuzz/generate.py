@@ -178,6 +178,7 @@ class Fields:
             "channels": lambda: self._like([shape[1]], self.dtype),
             "row": lambda: self._like([few], self.dtype),
             "rows": lambda: self._like([few, shape[-1]], self.dtype),
+            "columns": lambda: self._like([shape[-1], few], self.dtype),
             "divisor": lambda: self._operand() if self.dtype.is_floating_point else f"({integers(shape)} % 9 * 4 - 14)",
             "cast": self._cast,
             "integers": lambda: integers([few, 2]),
@@ -243,7 +244,8 @@ def generate(seed: int, elements: int, settings: Settings) -> Program:
     """`elements` is about the most that an input holds, and `settings` names the target."""
     builder = Builder(seed, elements)
     rng = builder.random
-    families = [family for family in templates.FAMILIES if rng.random() < 0.65] or list(templates.FAMILIES)
+    share = rng.choice((0.25, 0.7))
+    families = [family for family in templates.FAMILIES if rng.random() < share] or list(templates.FAMILIES)
     dynamic, sized_by_data = rng.random() < 0.2, rng.random() < 0.06
     families += [(templates.SIZED_BY_DATA, 4)] * sized_by_data
     builder.input(builder.shape(), builder.dtype)

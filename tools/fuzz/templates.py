@@ -53,11 +53,18 @@ REDUCTIONS = [
         ({x} - {x}.amax({d}, keepdim=True)).exp().sum({d}, keepdim={keep}) ; {x}.sum({d}) * {x}.amax({d})
         ({x} - {x}.mean({d}, keepdim=True)).square().sum({d}) ; ({x}.softmax({d}) * {y}).sum({d})
         ({x} * {y}).sum({d}, keepdim={keep}) ; {x}.sum({d}, keepdim=True) + {x}.sum({e}, keepdim=True)
-        ({x}.unsqueeze(-2) - {rows}).square().sum(-1) ; ({x}.unsqueeze(-2) * {rows}).amax(-1)
         {x} / {x}.sum({d}, keepdim=True) ; {x} == {x}.amax({d}, keepdim=True)
         (({x} - {x}.amin({d}, keepdim=True)) * {y}).sum({d}) ; ({x}.log_softmax({d}) * {y}).sum({d}, keepdim={keep})
     """),
 ]
+
+# Reductions nested in each other, over three or four axes.
+PAIRWISE = _lines("""
+    ({x}.unsqueeze(-2) - {rows}).square().sum(-1) ; ({x}.unsqueeze(-2) * {rows}).amax(-1)
+    ({x}.unsqueeze(-2) * {rows}).sum(-1).softmax(-1) ; ({x}.unsqueeze(-2) - {rows}).abs().sum(-1).neg().logsumexp(-1)
+    ({x}[..., None] * {columns}).sum(-2) ; ({x}.softmax(-1)[..., None] * {columns}).sum(-2)
+    ({x}[..., None] - {columns}).amin(-2) ; ({x}[..., None] * {row}).sin().sum({d}) ; {x}.softmax(-1) ; {x}.argmin(-1)
+""")
 
 SCANS = [
     *_each("{x}.@({d})", "cumsum cumsum cumsum logcumsumexp"),
@@ -129,6 +136,7 @@ FAMILIES = (
     (ARITHMETIC, 5),
     (POINTWISE, 3),
     (REDUCTIONS, 5),
+    (PAIRWISE, 3),
     (SCANS, 1),
     (NETWORKS, 2),
     (VIEWS, 5),
