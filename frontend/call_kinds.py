@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from braze.frontend.control import RUNNERS
 from braze.frontend.internals import HigherOrderOperator, OpOverload, mutates
 
 # ATen ops that are left to a library on purpose.
@@ -36,6 +37,12 @@ def _short_name(target: OpOverload) -> str:
     return str(target).split(".")[1]
 
 
+def is_repeatable(op: Any) -> bool:
+    """Whether it is one of torch's own ops, and gives the same result whenever its operands are the same."""
+    unspecified = op.__name__.startswith(("empty", "new_empty"))
+    return op.namespace in ("aten", "prims", "braze") and not unspecified and not draws_random(op)
+
+
 def draws_random(target: Any) -> bool:
     if isinstance(target, HigherOrderOperator):
         return "rng_state" in target.name()
@@ -44,7 +51,8 @@ def draws_random(target: Any) -> bool:
 
 def kind(target: Any) -> str:
     if isinstance(target, HigherOrderOperator):
-        return "library" if target.name().startswith(_WRAPPERS) or draws_random(target) else "fallback"
+        carries = target.name().startswith(_WRAPPERS) or draws_random(target)
+        return "library" if carries or target in RUNNERS else "fallback"
     if not isinstance(target, OpOverload):
         return "host"
     if target.namespace not in ("aten", "prims"):
@@ -73,6 +81,6 @@ def _drops_out(args: Any) -> bool:
     return next((arg for arg in args if isinstance(arg, float)), 0.0) != 0.0
 
 
-def returns_its_argument(target: Any) -> bool:
-    """Ops whose fake results hide that the real ones are their arguments."""
+def is_wait(target: Any) -> bool:
+    """A wait for a collective. Its fake result hides that the real one is its argument."""
     return isinstance(target, OpOverload) and target.namespace in _COLLECTIVES and "wait" in _short_name(target)

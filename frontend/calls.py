@@ -10,7 +10,7 @@ from torch.fx import Node, map_arg
 from braze.dialects.graph import Value
 from braze.dialects.tensor_ops import CALL, coordinates
 from braze.dialects.types import OBJECT, DType, SizeType, TensorType, Type
-from braze.frontend import call_kinds, internals, user_ops
+from braze.frontend import call_kinds, control, internals, user_ops
 from braze.frontend.builder import Builder, Tensor
 from braze.frontend.internals import tree_leaves, tree_map
 from braze.frontend.rules.promotion import DTYPE_OF
@@ -66,7 +66,7 @@ class Calls:
             for source in node.all_input_nodes
             if isinstance(wrapped := self.env[source], Tensor | Value)
         }
-        passes_through = call_kinds.returns_its_argument(target) or internals.mutates(target)
+        passes_through = call_kinds.is_wait(target) or internals.mutates(target)
 
         def shares(result: int, operand: Value) -> bool:
             memory = storage(leaves[result])
@@ -76,6 +76,7 @@ class Calls:
             node.all_input_nodes
         )
         kind = kind or call_kinds.kind(target)
+        target = control.RUNNERS.get(target, target)
         results = self.emit(target, args, kwargs, promised, kind=kind, effect=effect, shares=shares)
         settled = iter([self._settle(result, leaf) for result, leaf in zip(results, leaves, strict=True)])
         return None if example is None else tree_map(lambda _: next(settled), example)

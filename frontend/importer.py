@@ -17,7 +17,7 @@ from braze.dialects.expr import Expr, Size
 from braze.dialects.graph import Function, Module, Op, Value
 from braze.dialects.tensor_ops import CALL
 from braze.dialects.types import OBJECT, DType, SizeType, TensorType
-from braze.frontend import call_kinds, internals, user_ops
+from braze.frontend import call_kinds, control, internals, user_ops
 from braze.frontend.builder import Decline, Tensor, decline_if
 from braze.frontend.calls import Calls
 from braze.frontend.internals import tree_leaves
@@ -53,10 +53,15 @@ class Imported(NamedTuple):
 
 
 class Importer:
-    """In `env`, a tensor or a number on the host is a `Tensor`, an integer is a `Size`, and an object is a `Value`."""
+    """In `env`, a tensor or a number on the host is a `Tensor`, an integer is a `Size`, and an object is a `Value`.
 
-    def __init__(self, graph: GraphModule, device: torch.device, eager_rng: bool) -> None:
-        self.graph, self.device, self.eager_rng = graph, device, eager_rng
+    `compile_body` compiles the subgraphs of control flow.
+    """
+
+    def __init__(
+        self, graph: GraphModule, device: torch.device, eager_rng: bool, compile_body: Callable[[GraphModule], Any]
+    ) -> None:
+        self.graph, self.device, self.eager_rng, self._compile_body = graph, device, eager_rng, compile_body
         self.env: dict[Node, Any] = {}
         self.calls = Calls(device, self.env)
         self.sizes, self.builder = self.calls.sizes, self.calls.builder
@@ -86,6 +91,8 @@ class Importer:
 
     def _attribute(self, node: Node) -> Any:
         held = operator.attrgetter(str(node.target))(self.graph)
+        if isinstance(held, GraphModule) and control.is_body(node):
+            return self._compile_body(held)
         if not isinstance(held, torch.Tensor):
             return held
         type = self.calls.type_of(held)
@@ -223,7 +230,7 @@ class Importer:
             return copies[value, memory]
 
         returned, fixed = [], {}
-        for at, output in enumerate(outputs):
+        for at, output in enumerate(outputs if isinstance(outputs, list | tuple) else [outputs]):
             result = self.env[output] if isinstance(output, Node) else output
             if isinstance(result, Tensor):
                 is_tensor = isinstance(result.value.type, TensorType)

@@ -11,18 +11,19 @@ from torch._decomp import get_decompositions
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config as functorch_config
 from torch._functorch import partitioners
-from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
 from torch._guards import TracingContext, detect_fake_mode
 from torch._higher_order_ops.auto_functionalize import try_use_slice
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 __all__ = [
     "HigherOrderOperator",
     "OpOverload",
+    "TorchDispatchMode",
     "aot_autograd",
     "get_decompositions",
     "tree_leaves",
@@ -41,19 +42,9 @@ def mutates(target: Any) -> bool:
     return isinstance(target, OpOverload) and target._schema.is_mutable
 
 
-def argument_names(op: Any) -> list[str]:
-    return [argument.name for argument in op._schema.arguments]
-
-
-def mutated_inputs(graph: torch.fx.Graph) -> list[torch.fx.Node]:
-    """Those that the graph writes, and those that AOTAutograd writes afterwards with one of its outputs."""
-    outputs = graph.output_node().meta.get("desc", ())
-    later = [output.mutated_input for output in outputs if isinstance(output, InputMutationAOTOutput)]
-    return [
-        node
-        for node in graph.find_nodes(op="placeholder")
-        if node.meta.get("desc") in later or any(mutates(user.target) and user.args[0] is node for user in node.users)
-    ]
+def is_unchanged(tensor: torch.Tensor) -> bool:
+    """Whether no op has written it, or a view of it, since it was made."""
+    return not tensor.is_inference() and tensor._version == 0
 
 
 def written_arguments(op: OpOverload) -> list[str]:

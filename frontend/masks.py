@@ -1,105 +1,93 @@
 """Drops attention masks that are constant, where they hide nothing or just the future.
 
-Model code that is traced cannot look at its mask, so it builds one even where eager would pass none. With a mask in
-memory the library must read it, and cannot skip the half of the work that a causal one hides.
+Model code that is traced cannot look at its mask, so it builds one even where eager would pass none. The library must
+then read it, cannot skip the work that a causal one hides, and for some layouts has no fused kernel at all. This runs
+on Dynamo's graph, before torch chooses the kernel.
 """
 
-import operator
+import inspect
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node, map_arg
+import torch.nn.functional as F
+from torch.fx import GraphModule, Interpreter, Node
 
-from braze.frontend import internals
-from braze.frontend.rules import RULES
+from braze.frontend import call_kinds, internals
 
-MASK_NAMES = ("attn_bias", "attn_mask")
+PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 MOST_ELEMENTS = 1 << 28
-# For cuDNN, torch spells a hidden score as the least fp16 rather than as -inf.
-HIDDEN = torch.finfo(torch.float16).min
-UNSPECIFIED = ("empty", "new_empty")
 
 
-def _is_fixed(node: Node) -> bool:
-    """Whether it gives the same small result whenever its operands are the same."""
-    if node.target is operator.getitem:
-        return True
-    value, target = node.meta.get("val"), node.target
-    if node.op != "call_function" or target not in RULES or not hasattr(target, "tags"):
+class _NotConstant(Exception):
+    pass
+
+
+class _OnlyRepeatable(internals.TorchDispatchMode):
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not call_kinds.is_repeatable(op):
+            raise _NotConstant
+        return op(*args, **(kwargs or {}))
+
+
+def _may_be_constant(node: Node) -> bool:
+    """Whether it is a small tensor that one of torch's own functions makes, and that nothing changes afterwards."""
+    value = node.meta.get("example_value")
+    module = getattr(node.target, "__module__", None) or ""
+    builtin = inspect.isbuiltin(node.target) and module.split(".")[0] in ("torch", "_operator")
+    if not (builtin or node.op == "call_method") or not isinstance(value, torch.Tensor):
         return False
-    if torch.Tag.nondeterministic_seeded in target.tags or target.__name__.startswith(UNSPECIFIED):
-        return False
-    leaves = internals.tree_leaves(value)
-    return all(
-        isinstance(x, torch.Tensor) and isinstance(x.numel(), int) and x.numel() <= MOST_ELEMENTS for x in leaves
-    )
+    return isinstance(value.numel(), int) and value.numel() <= MOST_ELEMENTS and internals.is_unchanged(value)
 
 
-def _evaluated(root: Node, constants: dict[Node, None]) -> torch.Tensor:
+def _evaluated(graph: GraphModule, root: Node, constants: dict[Node, None]) -> torch.Tensor:
     needed, pending = {root}, [root]
     while pending:
         fresh = set(pending.pop().all_input_nodes) - needed
         needed |= fresh
         pending += fresh
-    values: dict[Node, Any] = {}
-    for node in (node for node in constants if node in needed):
-        args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
-        assert callable(node.target)
-        values[node] = node.target(*args, **kwargs)
-    mask: torch.Tensor = values[root]
+    interpreter = Interpreter(graph, garbage_collect_values=False)
+    with _OnlyRepeatable():
+        for node in (node for node in constants if node in needed):
+            interpreter.env[node] = interpreter.run_node(node)
+    mask: torch.Tensor = interpreter.env[root]
     return mask
 
 
 def _is_causal(mask: torch.Tensor) -> bool | None:
     """False for a mask that hides nothing, and None for one that must stay."""
-    if not mask.is_floating_point() or mask.dim() < 2:
-        return None
-    shown = mask == 0
+    shown = mask if mask.dtype is torch.bool else mask == 0
     if shown.all():
         return False
+    if mask.dim() < 2 or mask.shape[-1] != mask.shape[-2]:
+        return None
+    hidden = ~mask if mask.dtype is torch.bool else mask <= torch.finfo(mask.dtype).min
     past = torch.ones(mask.shape[-2:], dtype=torch.bool, device=mask.device).tril()
-    return True if mask.shape[-1] == mask.shape[-2] and torch.where(past, shown, mask <= HIDDEN).all() else None
+    return True if torch.where(past, shown, hidden).all() else None
 
 
-def _argument(node: Node, name: str) -> Any:
-    names = internals.argument_names(node.target)
-    return node.args[names.index(name)] if names.index(name) < len(node.args) else node.kwargs.get(name)
+def _verdict(graph: GraphModule, mask: Node, constants: dict[Node, None]) -> bool | None:
+    try:
+        with internals.unset_fake_temporarily(), torch.no_grad():
+            return _is_causal(_evaluated(graph, mask, constants))
+    except _NotConstant:
+        return None
 
 
-def _set_argument(node: Node, name: str, value: Any) -> None:
-    at = internals.argument_names(node.target).index(name)
-    if at < len(node.args):
-        node.update_arg(at, value)
-    else:
-        node.update_kwarg(name, value)
-
-
-def drop_constant_masks(graph: Graph) -> None:
-    """In a joint graph, an attention and its gradient have the same mask, and so change together."""
+def drop_constant_masks(graph: GraphModule) -> None:
     constants: dict[Node, None] = {}
-    verdicts: dict[int, bool | None] = {}
-    # Equal nodes share a number, since each layer builds its own copy of the mask.
-    numbers: dict[Node, int] = {}
-    known: dict[str, int] = {}
-    for node in graph.nodes:
-        if all(operand in constants for operand in node.all_input_nodes) and _is_fixed(node):
+    verdicts: dict[Node, bool | None] = {}
+    for node in graph.graph.nodes:
+        if all(operand in constants for operand in node.all_input_nodes) and _may_be_constant(node):
             constants[node] = None
-            key = repr((node.target, map_arg((node.args, node.kwargs), lambda operand: f"%{numbers[operand]}")))
-            numbers[node] = known.setdefault(key, len(known))
-        if not str(node.target).startswith("aten._scaled_dot_product"):
+        if node.target is not F.scaled_dot_product_attention:
             continue
-        name = next((name for name in internals.argument_names(node.target) if name in MASK_NAMES), None)
-        mask = name and _argument(node, name)
-        if not name or mask not in constants or _argument(node, "is_causal"):
+        given = {**dict(zip(PARAMETERS, node.args, strict=False)), **node.kwargs}
+        mask = given.get("attn_mask")
+        if mask not in constants or given.get("is_causal") or mask.meta["example_value"].requires_grad:
             continue
-        if numbers[mask] not in verdicts:
-            with internals.unset_fake_temporarily(), torch.no_grad():
-                verdicts[numbers[mask]] = _is_causal(_evaluated(mask, constants))
-        causal = verdicts[numbers[mask]]
-        lengths = [_argument(node, operand).meta["val"].shape[-2] for operand in ("query", "key")]
-        whole = all(isinstance(length, int) for length in lengths) and list(mask.meta["val"].shape[-2:]) == lengths
-        if causal is False or (causal and whole):
-            _set_argument(node, name, None)
-            _set_argument(node, "is_causal", causal)
+        if mask not in verdicts:
+            verdicts[mask] = _verdict(graph, mask, constants)
+        if verdicts[mask] is not None:
+            node.args, node.kwargs = (), given | {"attn_mask": None, "is_causal": verdicts[mask]}
     if verdicts:
-        graph.eliminate_dead_code(lambda node: node not in constants)
+        graph.recompile()

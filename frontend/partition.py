@@ -13,7 +13,6 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from braze.frontend import internals
 from braze.frontend.call_kinds import draws_random
-from braze.frontend.masks import drop_constant_masks
 from braze.frontend.rules import RULES
 from braze.frontend.statistics import NORM_STEPS, split_statistics
 from braze.frontend.traced import examples, storage
@@ -109,7 +108,6 @@ def _save_copies_of_mutated_inputs(forward: Graph, backward: Graph, own_outputs:
 
 
 def partition(joint: GraphModule, inputs: Any, **settings: Any) -> tuple[GraphModule, GraphModule]:
-    drop_constant_masks(joint.graph)
     split_statistics(joint.graph)
     _merge_equal_nodes(joint.graph)
     _recompute_large_reductions(joint.graph)

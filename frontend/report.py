@@ -19,7 +19,7 @@ def _tally(names: Sequence[str]) -> str:
 
 @dataclass(frozen=True)
 class GraphReport:
-    """`kind` is "inference", "forward" or "backward"."""
+    """`kind` is "inference", "forward", "backward", or "body" for a branch or a loop's test or step."""
 
     kind: str
     executor: Executor
@@ -89,6 +89,8 @@ class GraphReport:
         lines = [f"{title}: {_tally(names)}" for title, names in lists.items() if names]
         if self.not_replayed:
             lines.append(f"not replayed: {self.not_replayed}")
+        if any(name.startswith("flex_attention") for name in self.fallbacks):
+            lines.append("flex_attention ran unfused: it stores every score")
         return lines + [f"not fused: {reason}" for reason in dict.fromkeys(self.refused)]
 
 

@@ -16,7 +16,6 @@ from braze.dialects.types import TensorType
 from braze.frontend import call_kinds, internals
 from braze.frontend.builder import Tensor
 from braze.frontend.locations import location
-from braze.frontend.masks import UNSPECIFIED
 from braze.runtime.executor import Executor
 
 # Of the largest magnitude in the tensor, by the bits of a float. Sums in another order differ by less.
@@ -89,8 +88,7 @@ class VerifyingExecutor(Executor):
             return False
         if not hasattr(target, "tags"):
             return getattr(target, "__module__", None) in ("_operator", "math", "torch")
-        plain = target.namespace in ("aten", "prims", "braze") and not call_kinds.draws_random(target)
-        return plain and not target.__name__.startswith(UNSPECIFIED) and node.meta.get("val") is not None
+        return call_kinds.is_repeatable(target) and node.meta.get("val") is not None
 
     def _compare(self, inputs: list[Any], stored: dict[Value, Any]) -> None:
         eager = dict(zip(self._graph.graph.find_nodes(op="placeholder"), inputs, strict=False))

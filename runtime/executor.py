@@ -29,6 +29,7 @@ from braze.runtime.cache import Cache, default_folder
 from braze.runtime.device import Kernel
 from braze.runtime.kernels import KernelBank, Wishes
 from braze.runtime.machine import Machine
+from braze.runtime.memo import Memo
 from braze.runtime.options import Options
 from braze.runtime.program import Entry, Program
 from braze.runtime.symbols import solve
@@ -43,6 +44,7 @@ class Executor:
     """A program, as MLIR text or as a module that it takes over. It is safe from several threads and streams.
 
     Passes run here. Kernels compile when first needed, or at `compile()`. `objects` supplies what the text only names.
+    `memo`, whose subject must identify the program and the options, keeps the passes' results between processes.
     """
 
     # The backend's way in: takes the inputs as a list, and empties it so that they can be freed early.
@@ -55,6 +57,7 @@ class Executor:
         options: Options | Mapping[str, Any] | None = None,
         objects: Mapping[str, Any] | None = None,
         keep_stages: bool = False,
+        memo: Memo | None = None,
     ) -> None:
         self.options = options if isinstance(options, Options) else Options.resolve(options)
         self.module = module = text.parse(program) if isinstance(program, str) else program
@@ -66,13 +69,15 @@ class Executor:
             None if self.options.dump is None else Path(self.options.dump) / f"graph-{os.getpid()}-{next(_dumps)}"
         )
         try:
-            self._run_passes(keep_stages or self._dump is not None)
+            passes = functools.partial(self._run_passes, keep_stages or self._dump is not None)
+            module, memo = (memo or Memo()).recall((self.device, self._machine.target()), passes)
+            self.module = module
         finally:
             self._write({f"{at:02}-{name}.mlir": stage for at, (name, stage) in enumerate(self.stages.items())})
         for kernel in module.kernels.values():
             self._machine.runner(kernel.attrs.get("loop.device"))
         cache = Cache(default_folder())
-        self._bank = KernelBank(module, self._machine.runner, cache, self.options.autotune, self._dump_kernel)
+        self._bank = KernelBank(module, self._machine.runner, cache, self.options.autotune, self._dump_kernel, memo)
         self._programs: dict[Entry, Program] = {}
         self._lock = threading.Lock()
         self._written = written_inputs(module)
@@ -115,7 +120,7 @@ class Executor:
     def _fuse(self, stages: dict[str, str] | None) -> None:
         pipeline.run_levels(self.module, [pipeline.FUSION], stages=stages)
 
-    def _run_passes(self, keep_stages: bool) -> None:
+    def _run_passes(self, keep_stages: bool) -> Module:
         module, stages = self.module, self.stages if keep_stages else None
         target = self._machine.target()
         if target is not None and not any(map(is_scheduled, module.kernels.values())):
@@ -134,6 +139,7 @@ class Executor:
         if keep_stages:
             # On a copy: the kernels that run are specialised for each signature.
             pipeline.run_levels(text.parse(self.stages[pipeline.HOST[-1].name]), [pipeline.KERNELS], stages=stages)
+        return module
 
     def _write(self, files: Mapping[str, str]) -> None:
         if self._dump is not None:

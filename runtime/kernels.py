@@ -21,6 +21,7 @@ from braze.runtime.cache import Cache
 from braze.runtime.cpu import Processor, host_target
 from braze.runtime.device import Call, Device, Fit, Kernel, Launcher
 from braze.runtime.layouts import ALIGNMENT, extent_bytes
+from braze.runtime.memo import Memo
 from braze.runtime.triton_adapter import Binary
 
 MAX_SHRINK = 6
@@ -51,9 +52,10 @@ class KernelBank:
         cache: Cache,
         tune: bool,
         on_use: Callable[[Kernel, int], None],
+        memo: Memo,
     ) -> None:
         self._module, self._device_of, self._cache, self._tune, self._on_use = module, device_of, cache, tune, on_use
-        self._typical = typical_sizes(module)
+        self._typical, self._memo = typical_sizes(module), memo
         self._variants: dict[str, Variants] = {}
         self._built: dict[tuple[str, Variant], _Built] = {}
         self._kernels: dict[tuple[str, int, int | None], Kernel] = {}
@@ -80,7 +82,8 @@ class KernelBank:
     def _build(self, name: str, variant: Variant) -> _Built:
         """Lower a variant, and start compiling it."""
         if (name, variant) not in self._built:
-            lowered, capability = self._variants_of(name).lower(variant), self._device(name).capability
+            lower, capability = functools.partial(self._variants_of(name).lower, variant), self._device(name).capability
+            lowered, _ = self._memo.recall((name, self._target(name), variant), lower)
             kernels = []
             for launch in lowered.launches:
                 key = launch.ttir, launch.warps, capability

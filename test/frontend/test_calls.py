@@ -70,7 +70,9 @@ def test_cond_and_while_loop(device):
         return torch.while_loop(lambda i, y: i < 3, lambda i, y: (i + 1, y * 2), (start, y))[1] + 1
 
     x = torch.rand(5, device=device)
-    check(f, x, then=[(x - 9,)])
+    report = check(f, x, then=[(x - 9,)], strict=True)
+    assert [graph.kind for graph in report.graphs] == ["inference", *["body"] * 4]
+    assert report.graphs[0].library_calls == ["cond", "while_loop"]
 
 
 def test_effects_keep_their_order(device, capfd):

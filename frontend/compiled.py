@@ -1,0 +1,133 @@
+"""One graph from AOTAutograd, on its way from the importer to an executor."""
+
+import functools
+import pickle
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from braze.dialects.graph import Module
+from braze.dialects.tensor_ops import CALL
+from braze.dialects.writer import Writer
+from braze.frontend import internals
+from braze.frontend.aot_cache import BypassAOTAutogradCache, OutputCode
+from braze.frontend.importer import Importer
+from braze.frontend.progress import progress, without_collection
+from braze.frontend.report import GraphReport, Report, open_reports
+from braze.frontend.traced import graph_device
+from braze.frontend.verify import VerifyingExecutor
+from braze.runtime import memo
+from braze.runtime.cache import Cache, default_folder, digest
+from braze.runtime.executor import Executor
+from braze.runtime.options import Options
+
+Run = Callable[[list[Any]], list[Any]]
+
+
+def cache_for(options: Options, reports: Iterable[Report]) -> Cache | None:
+    """`None` where every stage must really run."""
+    if options.dump is not None or options.verify or any(reports) or torch.compiler.config.force_disable_caches:
+        return None
+    return Cache(default_folder())
+
+
+class CompiledGraph(OutputCode):
+    """Takes one list of inputs, which it clears. It pickles as the imported module, for AOTAutograd's cache.
+
+    `kind` is "inference", "forward", "backward" or "body".
+    """
+
+    def __init__(self, kind: str, graph: GraphModule, options: Options, reports: Iterable[Report]) -> None:
+        self._kind, self._options, self._device = kind, options, graph_device(graph)
+        body = functools.partial(CompiledGraph, "body", options=options, reports=reports)
+        importer = Importer(graph, self._device, options.rng == "eager", body)
+        with internals.unset_fake_temporarily():
+            module, self._objects, self._constants, self._fixed = importer.run()
+        self._module, self._digest = memo.dumps(module), digest(Writer().module(module))
+        self._donated = _donated(graph) if kind == "backward" else ()
+        self._verifier = None
+        if options.verify:
+            self._verifier, self._donated = functools.partial(VerifyingExecutor, graph, importer.env, module), ()
+        # Weakly, so that the backward graph of a function that outlives its report keeps no stages.
+        self._reports = weakref.WeakSet(reports)
+        # By whether the run overwrites saved tensors.
+        self._runs: dict[bool, Run] = {}
+        internals.boxed(self)
+
+    def __call__(self, inputs: Any) -> list[Any]:
+        donates = bool(self._donated) and not internals.retains_graph()
+        return (self._runs.get(donates) or self.build(donates))(inputs)
+
+    def build(self, donates: bool = False) -> Run:
+        """Run the passes. A backward graph waits for its first call, which may never come."""
+        options, module = self._options, pickle.loads(self._module)
+        reports = {*self._reports, *open_reports()}
+        if options.strict:
+            _refuse_fallbacks(module)
+        if donated := self._donated if donates else ():
+            module.main.attrs["braze.donated"] = donated
+        kept = memo.Memo(cache_for(options, reports), (self._digest, donated, options))
+        make = self._verifier or functools.partial(Executor, module)
+        with progress(f"fusing the {self._kind} graph"), without_collection(), internals.unset_fake_temporarily():
+            executor = make(self._device, options, self._objects, keep_stages=bool(reports), memo=kept)
+            for report in reports:
+                report.graphs.append(GraphReport(self._kind, executor))
+            for held in self._objects.values():
+                if isinstance(held, CompiledGraph) and not held._runs:
+                    held.build()
+        run, runs, kind = self._runner(executor.run_boxed), self._runs, self._kind
+
+        def first_run(inputs: list[Any]) -> list[Any]:
+            runs[donates] = run
+            with progress(f"compiling the {kind} graph's kernels"), without_collection():
+                return run(inputs)
+
+        runs[donates] = first_run
+        return first_run
+
+    def _runner(self, run: Run) -> Run:
+        constants, fixed = self._constants, list(self._fixed.items())
+
+        def run_graph(inputs: list[Any]) -> list[Any]:
+            inputs += constants
+            outputs = run(inputs)
+            for at, value in fixed:
+                outputs.insert(at, value)
+            return outputs
+
+        return run_graph if constants or fixed else run
+
+    def prepare_for_serialization(self) -> None:
+        if self._objects:
+            raise BypassAOTAutogradCache(f"the graph needs objects of this process: {', '.join(self._objects)}")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_runs": {}, "_reports": ()}
+
+    def post_compile(self, *_: Any, **__: Any) -> None:
+        """AOTAutograd has loaded this from its cache."""
+        if self._kind != "backward":
+            self.build()
+
+
+def _refuse_fallbacks(module: Module) -> None:
+    ops = [op for op in module.main.ops if op.name == CALL and op.attrs["kind"] == "fallback"]
+    if ops:
+        places = dict.fromkeys(f"{op.attrs['target'].removeprefix('object.')} at {op.loc}" for op in ops)
+        raise NotImplementedError("Braze is strict, and these would fall back to ATen:\n  " + "\n  ".join(places))
+
+
+def _donated(graph: GraphModule) -> tuple[int, ...]:
+    """The saved tensors that may be overwritten: those that fill a storage which no other argument shares."""
+    examples = [node.meta.get("val") for node in graph.graph.find_nodes(op="placeholder")]
+    dense = {at: x for at, x in enumerate(examples) if isinstance(x, torch.Tensor) and x.layout == torch.strided}
+    holders = Counter(map(internals.storage_of, dense.values()))
+    return tuple(
+        at
+        for at in internals.take_donated_positions()
+        if at in dense and holders[internals.storage_of(dense[at])] == 1 and internals.fills_storage(dense[at])
+    )

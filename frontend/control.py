@@ -1,0 +1,32 @@
+"""`torch.cond` and `torch.while_loop`: each body is compiled as a graph, and the host chooses what to run."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+Body = Callable[[list[Any]], list[Any]]
+
+
+def cond(predicate: Any, if_true: Body, if_false: Body, operands: Sequence[Any]) -> list[Any]:
+    return (if_true if predicate else if_false)(list(operands))
+
+
+def while_loop(goes_on: Body, step: Body, start: Sequence[Any], fixed: Sequence[Any]) -> list[Any]:
+    state = first = list(start)
+    while goes_on([*state, *fixed])[0]:
+        state = step([*state, *fixed])
+    # The results are new tensors, even after no step.
+    return [x.clone() if isinstance(x, torch.Tensor) else x for x in state] if state is first else state
+
+
+RUNNERS: dict[Any, Callable[..., list[Any]]] = {
+    torch.ops.higher_order.cond: cond,
+    torch.ops.higher_order.while_loop: while_loop,
+}
+
+
+def is_body(node: Node) -> bool:
+    """Of a node that holds a subgraph."""
+    return all(user.target in RUNNERS for user in node.users)

@@ -1,0 +1,165 @@
+"""A second compile of the same graph skips AOTAutograd and the passes, and never runs stale code."""
+
+import gc
+import io
+import os
+import subprocess
+import sys
+import threading
+from collections import Counter
+
+import pytest
+import torch
+from support import assert_same, compare, compile_afresh
+
+import braze
+from braze.frontend import aot_cache, importer, progress
+from braze.passes import pipeline, variants
+from braze.runtime import memo
+
+
+@pytest.fixture
+def work(monkeypatch, tmp_path):
+    """Counts what a compile did. A graph is imported only if AOTAutograd traced it."""
+    monkeypatch.setenv("BRAZE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("BRAZE_OPTIONS", "")
+    counts = Counter()
+
+    def count(owner, name, label):
+        original = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args, **kw: counts.update([label]) or original(*args, **kw))
+
+    count(importer.Importer, "run", "traced")
+    count(pipeline, "run_levels", "passes")
+    count(variants.Variants, "lower", "lowered")
+
+    def run(f, *args, grad=False, **options):
+        counts.clear()
+        compare(f, compile_afresh(f, **options), args, grad=grad)
+        return set(counts)
+
+    return run
+
+
+EVERYTHING = {"traced", "passes", "lowered"}
+
+SCRIPT = """
+import sys, torch
+from braze.frontend import importer
+from braze.passes import pipeline, variants
+from braze.runtime import triton_adapter
+if sys.argv[1] == "warm":
+    importer.Importer.run = pipeline.run_levels = variants.Variants.lower = triton_adapter.compile_ttir = sys.exit
+def f(x):
+    return (x[: len(x) // 2] * torch.tensor([1.0, 2.0], device=x.device)).sin()
+x = torch.randn(7, 2, device=sys.argv[2], requires_grad=True)
+results = [g(x) for g in (f, torch.compile(f, backend="braze", dynamic=True))]
+torch.testing.assert_close(*[(y, torch.autograd.grad(y.sum(), x)) for y in results])
+"""
+
+
+def test_a_second_process_compiles_nothing(device, tmp_path):
+    for seed, state in enumerate(["cold", "warm"]):
+        environment = os.environ | {"BRAZE_CACHE_DIR": str(tmp_path), "PYTHONHASHSEED": str(seed)}
+        subprocess.run([sys.executable, "-c", SCRIPT, state, device], env=environment, check=True)
+
+
+def test_the_key_covers_options_settings_and_source(work, device, monkeypatch):
+    def f(x):
+        return x @ x + 1
+
+    x = torch.ones(4, 4, device=device)
+    assert work(f, x) == EVERYTHING
+    assert work(f, x) == set()
+    assert work(f, x, rng="eager") >= {"traced", "passes"}
+    for dtype in (torch.bfloat16, torch.float16):
+        with torch.autocast(device, dtype):
+            assert work(f, x) == EVERYTHING
+    monkeypatch.setattr(aot_cache, "FRONTEND", "edited")
+    monkeypatch.setattr(memo, "COMPILER", "edited")
+    assert work(f, x) == EVERYTHING
+
+
+def test_the_source_digest_sees_an_edit(tmp_path):
+    package = type("package", (), {"__file__": tmp_path / "__init__.py"})
+    (tmp_path / "inner").mkdir()
+    digests = set()
+    for code in ("a = 1", "a = 2"):
+        (tmp_path / "inner" / "rule.py").write_text(code)
+        digests.add(memo.source_digest(package))
+    assert len(digests) == 2
+
+
+def test_an_entry_serves_only_the_sizes_that_it_is_guarded_for(work, device):
+    def f(x):
+        return x[:8] + 1
+
+    for expected in ({"traced"}, set()):
+        for size in (20, 5):
+            assert work(f, torch.randn(size, device=device), dynamic=True) & {"traced"} == expected
+
+
+def test_a_users_op_is_traced_again(work, device):
+    for factor in (2, 3):
+
+        @torch.library.custom_op("braze_warm_test::scale", mutates_args=())
+        def scale(x: torch.Tensor) -> torch.Tensor:
+            return x.clone()
+
+        scale.register_fake(torch.empty_like)
+        scale.register_autograd(lambda _, grad, factor=factor: grad * factor)
+        assert "traced" in work(lambda x: scale(x), torch.ones(3, device=device), grad=True)
+
+
+def test_a_graph_that_must_be_traced_again_still_skips_the_passes(work, device):
+    def f(x):
+        return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
+
+    assert [work(f, torch.ones(3, device=device)) for _ in range(2)] == [EVERYTHING, {"traced"}]
+
+
+def test_reports_dumps_and_damage_compile_again(work, device, tmp_path):
+    def f(x):
+        return x + 1
+
+    x = torch.ones(3, device=device)
+    assert work(f, x) == EVERYTHING
+    assert work(f, x) == set()
+    with braze.explain():
+        assert work(f, x) == EVERYTHING
+    assert work(f, x, dump=tmp_path / "dump") == EVERYTHING
+    for path in (tmp_path / "entries").iterdir():
+        path.write_bytes(path.read_bytes()[:-1])
+    assert work(f, x) == EVERYTHING
+    assert work(f, x) == set()
+
+
+def test_a_graph_can_be_retained_after_one_that_was_not(work, device):
+    def f(x):
+        return (x @ x).sin()
+
+    x = torch.randn(8, 8, device=device, requires_grad=True)
+    work(f, x, grad=True)
+    y = compile_afresh(f)(x).sum()
+    for retain in (True, True, False):
+        assert_same(torch.autograd.grad(y, x, retain_graph=retain), torch.autograd.grad(f(x).sum(), x))
+
+
+@pytest.mark.parametrize("terminal", [True, False])
+def test_progress_shows_only_on_a_terminal(monkeypatch, terminal):
+    shown = threading.Event()
+
+    class Screen(io.StringIO):
+        def isatty(self):
+            return terminal
+
+        def flush(self):
+            if "fusing" in self.getvalue():
+                shown.set()
+
+    monkeypatch.setattr(sys, "stderr", screen := Screen())
+    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
+    with progress.progress("tracing"), progress.without_collection(), progress.progress("fusing"):
+        assert shown.wait(30 if terminal else 0.05) == terminal
+    assert screen.getvalue().endswith("\r\x1b[K") == terminal
+    assert gc.isenabled()
