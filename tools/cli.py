@@ -5,10 +5,20 @@ from collections.abc import Sequence
 
 from braze.tools import cache, info, run
 from braze.tools.bench import command as bench
+from braze.tools.bench import scaling
 from braze.tools.errors import exit_status
 from braze.tools.fuzz import command as fuzz
+from braze.tools.opinfo import command as opinfo
 
-COMMANDS = {"run": run, "bench": bench, "fuzz": fuzz, "info": info, "cache": cache}
+COMMANDS = {
+    "run": run,
+    "bench": bench,
+    "scaling": scaling,
+    "fuzz": fuzz,
+    "opinfo": opinfo,
+    "info": info,
+    "cache": cache,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

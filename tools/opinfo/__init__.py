@@ -1,0 +1,1 @@
+"""`braze opinfo`."""
