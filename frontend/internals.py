@@ -11,6 +11,7 @@ from torch._decomp import get_decompositions
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config as functorch_config
 from torch._functorch import partitioners
+from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
 from torch._guards import TracingContext, detect_fake_mode
 from torch._higher_order_ops.auto_functionalize import try_use_slice
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
@@ -45,6 +46,17 @@ def mutates(target: Any) -> bool:
 def is_unchanged(tensor: torch.Tensor) -> bool:
     """Whether no op has written it, or a view of it, since it was made."""
     return not tensor.is_inference() and tensor._version == 0
+
+
+def mutated_inputs(graph: torch.fx.Graph) -> list[torch.fx.Node]:
+    """Those that the graph writes, and those that AOTAutograd writes afterwards with one of its outputs."""
+    outputs = graph.output_node().meta.get("desc", ())
+    later = [output.mutated_input for output in outputs if isinstance(output, InputMutationAOTOutput)]
+    return [
+        node
+        for node in graph.find_nodes(op="placeholder")
+        if node.meta.get("desc") in later or any(mutates(user.target) and user.args[0] is node for user in node.users)
+    ]
 
 
 def written_arguments(op: OpOverload) -> list[str]:

@@ -9,7 +9,7 @@ from braze.dialects.tensor_ops import insert_steps
 from braze.dialects.types import DType, TensorType, contiguous_strides
 from braze.passes.fusion.storage import Storage, is_alias, is_computed
 from braze.passes.nest.kernel import accumulate
-from braze.passes.nest.nest import Mask, Nest, Node
+from braze.passes.nest.nest import Mask, Nest, Node, reachable
 
 Index = tuple[Size, ...]
 # An element of a tensor, which is needed only where the mask holds.
@@ -59,7 +59,7 @@ class Inliner:
         index = self._space(values)
 
         def rule() -> Rule:
-            target = yield from self._indexed(op, op.operands[2:], index, ())
+            target = self._indexed(op, index, (yield from self._checks(op, op.operands[2:], index, ())))
             value = yield values, index, ()
             self._store(op, target, value, op.attrs.get("combine", ""), index)
             return value
@@ -127,7 +127,7 @@ class Inliner:
             case "view":
                 return (yield op.operands[0], self._mapped(op.attrs["index"], index), mask)
             case "gather":
-                return (yield op.operands[0], (yield from self._indexed(op, op.operands[1:], index, mask)), mask)
+                return (yield from self._gather(op, index, mask))
             case "insert":
                 return (yield from self._insert(op, index, mask))
             case "reduce":
@@ -148,15 +148,30 @@ class Inliner:
                 return nest.convert(args[0], result.dtype)
         return nest.node(name, result.dtype, args)
 
-    def _indexed(self, op: Op, tensors: Sequence[Value], index: Index, mask: Mask) -> Generator[Request, Node, Index]:
-        values = []
+    def _checks(
+        self, op: Op, tensors: Sequence[Value], index: Index, mask: Mask
+    ) -> Generator[Request, Node, list[Node]]:
+        checks = []
         for tensor, bound in zip(tensors, op.attrs["bounds"], strict=True):
             data = yield tensor, index, mask
             self.nest.loc = op.loc
             kind = "wrap" if op.attrs.get("wrap") else ""
-            check = self.nest.node("check", DType.I64, [self.nest.convert(data, DType.I64)], None, bound, mask, kind)
-            values.append(expr.symbol(check.value))
-        return self._mapped(op.attrs["index"], index, values)
+            checks.append(
+                self.nest.node("check", DType.I64, [self.nest.convert(data, DType.I64)], None, bound, mask, kind)
+            )
+        return checks
+
+    def _indexed(self, op: Op, index: Index, checks: Sequence[Node]) -> Index:
+        return self._mapped(op.attrs["index"], index, [expr.symbol(check.value) for check in checks])
+
+    def _gather(self, op: Op, index: Index, mask: Mask) -> Rule:
+        nest = self.nest
+        checks = yield from self._checks(op, op.operands[1:], index, mask)
+        value = yield op.operands[0], self._indexed(op, index, checks), mask
+        # A bad index is an error even where the source is the same at every index, or has none.
+        for check in [check for check in checks if check not in reachable([value])]:
+            value = nest.apply("select", nest.apply("eq", check, check), value, value)
+        return value
 
     def _insert(self, op: Op, index: Index, mask: Mask) -> Rule:
         base, piece = op.operands

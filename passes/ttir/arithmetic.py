@@ -99,11 +99,13 @@ class Arithmetic:
             case "sqrt", DType.F32:
                 return each("tt.precise_sqrt", *args)
             case "fast_exp", DType.F32:
-                return self._instruction("ex2", self.apply("mul", *args, self.constant(math.log2(math.e), dtype)))
+                return self._instruction(
+                    "ex2.approx.ftz.f32", self.apply("mul", *args, self.constant(math.log2(math.e), dtype))
+                )
             case "fast_exp", _:
                 return self.apply("exp", *args)
             case "fast_recip", DType.F32:
-                return self._instruction("rcp", *args)
+                return self._instruction("rcp.approx.ftz.f32", *args)
             case "fast_recip", _:
                 return self.apply("div", self.constant(1, dtype), *args)
         symbol = f"__nv_{LIBDEVICE[op]}{'f' if dtype is DType.F32 else ''}"
@@ -125,11 +127,16 @@ class Arithmetic:
         return self._tiles.each("tt.elementwise_inline_asm", a, b, inverse, asm_string=SHARED_DIVISION, **attrs)
 
     def _instruction(self, name: str, tile: Tile) -> Tile:
-        text = f"{name}.approx.ftz.f32 $0, $1;"
+        text = f"{name} $0, $1;"
         attrs = {"asm_string": text, "constraints": "=f,f", "pure": True, "packed_element": i32(1)}
         return self._tiles.each("tt.elementwise_inline_asm", tile, to=DType.F32, **attrs)
 
     def bitcast(self, tile: Tile, dtype: DType) -> Tile:
+        if tile.value.op and tile.value.op.name == "tt.fp_to_fp" and tile.dtype.bits == 8:
+            # ptxas merges the packing for byte arithmetic into the conversion, and loses the conversion's other users.
+            # A detour through a 32-bit move keeps the two apart.
+            word = self.bitcast(self.convert(self._tiles.each("tt.bitcast", tile, to=DType.U8), DType.U32), DType.F32)
+            tile = self.convert(self.bitcast(self._instruction("mov.b32", word), DType.U32), DType.U8)
         same = not tile.dtype.is_float and not dtype.is_float
         return (
             tile._replace(dtype=dtype)

@@ -130,6 +130,7 @@ def _shared_division(a: Array, b: Array, inverse: Array) -> Array:
 
 INLINE_ASM: dict[str, Function] = {
     SHARED_DIVISION: _shared_division,
+    "mov.b32 $0, $1;": np.copy,
     "ex2.approx.ftz.f32 $0, $1;": _flushing(LIBDEVICE["exp2"]),
     "lg2.approx.ftz.f32 $0, $1;": _flushing(LIBDEVICE["log2"]),
     "rcp.approx.ftz.f32 $0, $1;": _flushing(np.reciprocal),

@@ -50,3 +50,14 @@ def test_constant_attention_masks(lead, dropped, grad, device):
     args = (torch.randn(2, 2, 16, 32, device=device) for _ in range(3))
     report = check(f, *args, grad=grad, rtol=1e-4, atol=1e-4)
     assert ("braze.iota" not in report.graphs[0].stages["import"]) == dropped
+
+
+def test_masks_that_only_look_constant_stay(device):
+    def f(q):
+        changed = torch.ones(16, 16, dtype=torch.bool, device=q.device)
+        changed[:, 5] = False
+        drawn = torch.rand(16, 16, device=q.device) < 2
+        return [F.scaled_dot_product_attention(q, q, q, attn_mask=mask) for mask in (changed, drawn)]
+
+    (graph,) = check(f, torch.randn(2, 2, 16, 32, device=device), rtol=1e-4, atol=1e-4).graphs
+    assert "braze.random" in graph.stages["import"]
