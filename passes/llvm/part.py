@@ -24,6 +24,13 @@ def _divides(op: Op) -> bool:
     return divisor is None or divisor.name != "braze.constant" or divisor.attrs["value"] in (0, -1)
 
 
+def _is_exact(op: Op) -> bool:
+    """Whether a narrow result needs no rounding, since it is one of the operands, but for its sign."""
+    zeros = [v for v in op.operands if v.op and v.op.name == "braze.constant" and v.op.attrs["value"] == 0]
+    alike = all(value.dtype is op.result.dtype or value in zeros for value in op.operands)
+    return alike and op.name in ("braze.max", "braze.min", "braze.neg", "braze.abs")
+
+
 class PartLowering(Section):
     """A division by zero is an error only in lanes that count. So it marks its result, the mark follows the values
     that are computed from it, and it is raised where one of them is stored.
@@ -82,7 +89,8 @@ class PartLowering(Section):
         if not op.name.startswith("braze."):
             raise ValueError(f"a CPU has no {op.name}: schedule the kernel for a CPU target")
         apply = self.ops.divide if _divides(op) else self.ops.apply
-        return apply(op.name.removeprefix("braze."), *(self._values[value] for value in op.operands))
+        tile = apply(op.name.removeprefix("braze."), *(self._values[value] for value in op.operands))
+        return tile._replace(dtype=op.result.dtype) if _is_exact(op) else tile
 
     def _marked(self, values: Iterable[Value]) -> Tile:
         marks = (self._marks[value] for value in values if value in self._marks)

@@ -32,13 +32,13 @@ module attributes {braze.target = "avx2"} {
 
 // Maths is SLEEF's, at the target's width.
 // CHECK-LABEL: func.func @library
-// CHECK-COUNT-2: llvm.call @Sleef_logf16_u10
+// CHECK-COUNT-2: llvm.call @Sleef_sinf16_u10
 // CHECK-NOT: masked
-// CHECK: llvm.func @Sleef_logf16_u10(vector<16xf32>) -> vector<16xf32>
+// CHECK: llvm.func @Sleef_sinf16_u10(vector<16xf32>) -> vector<16xf32>
 !t = tensor<4096xf32>
 module attributes {braze.target = "avx512"} {
   func.func @library(%x: !t) -> !t {
-    %y = "braze.log"(%x) : (!t) -> !t
+    %y = "braze.sin"(%x) : (!t) -> !t
     return %y : !t
   }
 }

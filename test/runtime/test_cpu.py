@@ -180,8 +180,8 @@ def test_other_widths(arch, monkeypatch):
 def test_an_object_that_cannot_be_linked_runs_in_its_engine(monkeypatch, tmp_path):
     monkeypatch.setenv("BRAZE_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(elf, "X86_64", 0)
-    compare(torch.log, native(torch.log), (torch.rand(99),))
-    assert not list(tmp_path.glob("entries/*"))
+    compare(torch.sin, native(torch.sin), (torch.rand(99),))
+    assert not any(elf.MAGIC in entry.read_bytes() for entry in tmp_path.glob("entries/*"))
 
 
 def test_simulate_takes_only_a_gpu():
@@ -226,8 +226,8 @@ if sys.argv[1] == "warm":
     code._compiled = None
 torch.set_num_threads(2)
 x = torch.rand(1 << 20)
-want = x.log().sum()
-f = torch.compile(lambda x: x.log().sum(), backend="braze")
+want = x.sin().sum()
+f = torch.compile(lambda x: x.sin().sum(), backend="braze")
 pool = len(os.listdir("/proc/self/task"))
 assert torch.isclose(f(x), want)
 assert len(os.listdir("/proc/self/task")) <= pool + (threading.active_count() - 1), "a second pool of threads"

@@ -85,6 +85,13 @@ def test_errors(capsys, monkeypatch):
         assert message in capsys.readouterr().err
 
 
+def test_a_run_on_the_cpu(capsys, monkeypatch):
+    monkeypatch.setenv("BRAZE_OPTIONS", "")
+    assert cli.main(["bench", "cpu", "--only", "softmax_4k", "--backends", "eager", "braze"]) == 0
+    out = capsys.readouterr().out
+    assert "eager / braze: geomean" in out and "first_s" in out
+
+
 @pytest.mark.gpu
 def test_a_real_run(tmp_path):
     name, output = "softmax_fp32_256x1024", tmp_path / "out.json"

@@ -73,7 +73,7 @@ def run(args: argparse.Namespace) -> int:
     for metric in metrics:
         print("\n" + tables.table(results, args.backends, metric))
     if on_cpu and not args.startup and (compilers := [backend for backend in args.backends if backend != "eager"]):
-        print("\n" + tables.table(results, compilers, "first_s"))
+        print("\n" + tables.table(tables.only(results, compilers, "first_s"), compilers, "first_s"))
     for note in tables.notes(results):
         print(note)
     return int(any("failed" in row for rows in results.values() for row in rows.values()))

@@ -53,6 +53,17 @@ def _summary(results: Results, backends: Sequence[str], metric: str) -> Iterator
             yield f"{backend} / floor: mean {mean:.2f}, highest {ratios[highest]:.2f} ({highest}), on {count}"
 
 
+def only(results: Results, backends: Sequence[str], metric: str) -> Results:
+    """Just that figure, or a failure, of those backends."""
+    return {
+        name: {
+            backend: {key: rows[backend][key] for key in rows[backend].keys() & {metric, "failed"}}
+            for backend in backends
+        }
+        for name, rows in results.items()
+    }
+
+
 def table(results: Results, backends: Sequence[str], metric: str) -> str:
     columns = [FLOOR, *backends] if metric == "device_us" else backends
     ours = backends[-1]
