@@ -13,6 +13,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from braze.frontend import internals
 from braze.frontend.call_kinds import draws_random
+from braze.frontend.index_fill import mask_filled_slices
 from braze.frontend.rules import RULES
 from braze.frontend.statistics import NORM_STEPS, split_statistics
 from braze.frontend.traced import examples, storage
@@ -89,6 +90,26 @@ def _order_compared_sums(forward: Graph, backward: Graph) -> None:
             if operand.op == "call_function" and operand.name in twins and ORDERED not in operand.meta:
                 operand.meta[ORDERED] = twins[operand.name].meta[ORDERED] = True
                 pending.append(operand)
+    for node in [node for node in backward.nodes if ORDERED in node.meta]:
+        if node.target in RULES and not RULES[node.target].cheap:
+            _round_terms_alike(twins[node.name], node)
+
+
+def _round_terms_alike(first: Node, second: Node) -> None:
+    """A sum takes in a product unrounded. If the product has another use, one graph may store it and the other not."""
+    term, again = (cast(Any, node.args[0]) for node in (first, second))
+    example = term.meta.get("val") if isinstance(term, Node) and term.target in RULES else None
+    if not isinstance(example, torch.Tensor) or not example.is_floating_point():
+        return
+    if term.target == again.target and len(term.users) == len(again.users) == 1 and not RULES[term.target].aliases:
+        return
+    for node in (first, second):
+        with node.graph.inserting_before(node):
+            # Adding -0 changes no value.
+            rounded = node.graph.call_function(aten.add.Tensor, (node.args[0], -0.0))
+        with internals.fake_mode(examples(node.args[0])):
+            rounded.meta["val"] = examples(node.args[0])[0] + 0.0
+        node.update_arg(0, rounded)
 
 
 def _save_copies_of_mutated_inputs(forward: Graph, backward: Graph, own_outputs: int) -> None:
@@ -108,6 +129,7 @@ def _save_copies_of_mutated_inputs(forward: Graph, backward: Graph, own_outputs:
 
 
 def partition(joint: GraphModule, inputs: Any, **settings: Any) -> tuple[GraphModule, GraphModule]:
+    mask_filled_slices(joint.graph)
     split_statistics(joint.graph)
     _merge_equal_nodes(joint.graph)
     _recompute_large_reductions(joint.graph)

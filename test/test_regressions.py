@@ -99,3 +99,11 @@ def test_a_kept_row_is_filled_before_a_hoisted_sweep_reads_it(device):
         return (weights[..., None] * values).sum(1)
 
     check(f, *(torch.randn(shape, device=device) for shape in ((2, 4), (33, 4), (33, 5))), dynamic=True)
+
+
+def test_a_compared_sum_rounds_its_products_alike_in_both_graphs(device):
+    def f(x, y):
+        products = x[:, None] * y
+        return products.sum(-1).amax(1), products
+
+    check(f, torch.randn(30, 3, device=device), torch.randn(40, 3, device=device), grad=True, rtol=1e-4, atol=1e-4)
