@@ -24,24 +24,25 @@ from braze.tools.fuzz.torch_adapter import call_on_fakes, tracing_sizes_from_dat
 Verdict = Literal["passed", "invalid", "undefined", "torch's"]
 
 
-class _Module(torch.nn.Module):
-    def __init__(self, f: Function) -> None:
-        super().__init__()
-        self.f = f
+def _as_graph(f: Function, count: int) -> torch.fx.GraphModule:
+    # FX needs a function's module, and that of a script has none.
+    def program(*arguments: torch.Tensor) -> Any:
+        return f(*arguments)
 
-    def forward(self, *arguments: torch.Tensor) -> Any:
-        return self.f(*arguments)
+    graph = torch.fx.Graph()
+    graph.output(graph.call_function(program, tuple(graph.placeholder(f"a{at}") for at in range(count))))
+    return torch.fx.GraphModule(torch.nn.Module(), graph)
 
 
 def _compiled(f: Function, compiler: Callable[..., Any], settings: Settings) -> Function:
     if settings.dynamo:
         torch.compiler.reset()
         return torch.compile(f, backend=compiler, dynamic=bool(settings.resizes))
-    # AOTAutograd traces plain functions too, in much less time.
+    # AOTAutograd traces through a call of the whole function, in much less time.
     compiled: list[Function] = []
 
     def call(*arguments: torch.Tensor) -> Any:
-        compiled[:] = compiled or [compiler(_Module(f), list(arguments))]
+        compiled[:] = compiled or [compiler(_as_graph(f, len(arguments)), list(arguments))]
         return compiled[0](*arguments)
 
     return call
@@ -112,14 +113,14 @@ def _runs(f: Function, specs: list[Input], settings: Settings) -> bool:
     return True
 
 
-def _fails_without_braze(f: Function, calls: list[list[Input]], settings: Settings) -> bool:
+def _fails_without_braze(f: Function, calls: list[list[Input]], settings: Settings, error: Exception) -> bool:
     aten = internals.aot_autograd(
         fw_compiler=lambda graph, _: internals.boxed(lambda inputs: graph(*inputs)), keep_inference_input_mutations=True
     )
     try:
         _compare(f, _compiled(f, aten, settings), calls, settings)
-    except Exception:
-        return True
+    except Exception as other:
+        return type(other) is type(error)
     return False
 
 
@@ -140,8 +141,8 @@ def check(f: Function, inputs: list[Input], settings: Settings) -> Verdict:
                 _compare(f, _compiled(f, braze, settings), calls, settings)
         except Undefined:
             return "undefined"
-        except Exception:
-            if _fails_without_braze(f, calls, settings):
+        except Exception as error:
+            if _fails_without_braze(f, calls, settings, error):
                 return "torch's"
             raise
     _check_text(report)

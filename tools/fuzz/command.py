@@ -4,7 +4,9 @@ A seed and --elements determine a program. The status is 1 if any failed.
 """
 
 import argparse
+import math
 import multiprocessing
+import signal
 import tempfile
 import time
 from collections import Counter
@@ -29,7 +31,7 @@ VERDICTS = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=int, default=0, help="the first program's; the others count up from it")
     parser.add_argument("--count", type=positive, default=1000, help="programs to run")
-    parser.add_argument("--seconds", type=positive, help="start no program after this long")
+    parser.add_argument("--seconds", type=positive, help="stop after this long")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--simulate", metavar="ARCH", help="run a GPU's kernels, such as sm_90's, on the interpreter")
     parser.add_argument("--skip-triton", action="store_true", help="with --simulate, do not compile the kernels too")
@@ -45,7 +47,7 @@ class _Job:
         self.process = context.Process(target=serve, args=(theirs, args, cache), daemon=True)
         self.process.start()
         theirs.close()
-        self.patience = PATIENCE_SECONDS + args.shrink
+        self.patience, self.state = PATIENCE_SECONDS + args.shrink, ""
 
     def start(self, seed: int) -> None:
         self.seed, self.report, self.deadline = seed, "", time.monotonic() + self.patience
@@ -55,16 +57,17 @@ class _Job:
         """Take in what the process has sent. `None` while it is at work."""
         try:
             while self.connection.poll():
-                state, self.report = self.connection.recv()
-                if state in VERDICTS:
-                    return str(state)
+                self.state, self.report = self.connection.recv()
+                if self.state in VERDICTS:
+                    return self.state
         except (EOFError, ConnectionError):
             self.process.join()
             self.report = f"# The process ended with status {self.process.exitcode}.\n{self.report}"
             return "failed"
         if time.monotonic() < self.deadline:
             return None
-        self.stop()
+        self.process.kill()
+        self.process.join()
         self.report = f"# The process was stopped after {self.patience:.0f} seconds.\n{self.report}"
         return "failed"
 
@@ -73,9 +76,8 @@ class _Job:
             self.connection.send(None)
             self.process.join(PATIENCE_SECONDS)
 
-    def stop(self) -> None:
-        self.process.kill()
-        self.process.join()
+    def print_failure(self) -> None:
+        print(f"# Seed {self.seed} failed.\n{self.report}", flush=True)
 
 
 def _validate(args: argparse.Namespace) -> None:
@@ -93,31 +95,46 @@ def _validate(args: argparse.Namespace) -> None:
             raise UsageError("there is no GPU")
 
 
+def _campaign(args: argparse.Namespace, cache: str, tally: Counter[str]) -> None:
+    deadline = time.monotonic() + (args.seconds or math.inf)
+    seeds = iter(range(args.seed, args.seed + args.count))
+    jobs = [_Job(args, cache) for _ in range(min(args.jobs, args.count))]
+    try:
+        for job in jobs:
+            job.start(next(seeds))
+        while jobs and time.monotonic() < deadline:
+            wait([job.connection for job in jobs], timeout=1)
+            for job, verdict in [(job, verdict) for job in jobs if (verdict := job.verdict())]:
+                tally[verdict] += 1
+                if verdict == "failed":
+                    job.print_failure()
+                jobs.remove(job)
+                if (seed := next(seeds, None)) is None:
+                    job.finish()
+                else:
+                    jobs.append(job if job.process.is_alive() else _Job(args, cache))
+                    jobs[-1].start(seed)
+    finally:
+        for job in jobs:
+            job.process.kill()
+        for job in jobs:
+            job.process.join()
+            if job.state == "shrinking":
+                tally["failed"] += 1
+                job.print_failure()
+
+
 def run(args: argparse.Namespace) -> int:
     _validate(args)
     began, tally = time.monotonic(), Counter[str]()
-    seeds = iter(range(args.seed, args.seed + args.count))
-    with tempfile.TemporaryDirectory(prefix="braze-fuzz-") as cache:
-        jobs = [_Job(args, cache) for _ in range(min(args.jobs, args.count))]
-        try:
-            for job in jobs:
-                job.start(next(seeds))
-            while jobs:
-                wait([job.connection for job in jobs], timeout=1)
-                for job, verdict in [(job, verdict) for job in jobs if (verdict := job.verdict())]:
-                    tally[verdict] += 1
-                    if verdict == "failed":
-                        print(f"# Seed {job.seed} failed.\n{job.report}", flush=True)
-                    jobs.remove(job)
-                    seed = next(seeds, None)
-                    if seed is None or (args.seconds and time.monotonic() - began > args.seconds):
-                        job.finish()
-                    else:
-                        jobs.append(job if job.process.is_alive() else _Job(args, cache))
-                        jobs[-1].start(seed)
-        finally:
-            for job in jobs:
-                job.stop()
-    counts = ", ".join(f"{tally[verdict]} {words}" for verdict, words in VERDICTS.items())
-    print(f"# {tally.total()} programs from seed {args.seed} in {time.monotonic() - began:.0f} s: {counts}")
+    # A run that is cut short still gives its counts.
+    handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with tempfile.TemporaryDirectory(prefix="braze-fuzz-", ignore_cleanup_errors=True) as cache:
+            _campaign(args, cache, tally)
+    finally:
+        signal.signal(signal.SIGTERM, handler)
+        counts = ", ".join(f"{tally[verdict]} {words}" for verdict, words in VERDICTS.items())
+        seconds = time.monotonic() - began
+        print(f"# {tally.total()} programs from seed {args.seed} in {seconds:.0f} s: {counts}", flush=True)
     return int(tally["failed"] > 0)

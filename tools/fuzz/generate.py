@@ -249,7 +249,8 @@ def generate(seed: int, elements: int, settings: Settings) -> Program:
     dynamic, sized_by_data = rng.random() < 0.2, rng.random() < 0.06
     families += [(templates.SIZED_BY_DATA, 4)] * sized_by_data
     builder.input(builder.shape(), builder.dtype)
-    length = rng.randint(3, 16)
+    # Torch is slow to trace gradients with symbolic sizes.
+    length = rng.randint(3, 6 if dynamic and builder.grad else 16)
     for _ in range(ATTEMPTS):
         if len(builder.statements) == length:
             break

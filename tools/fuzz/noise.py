@@ -68,6 +68,9 @@ def _finite(x: torch.Tensor) -> torch.Tensor:
 
 
 def _check_range(name: str, args: Any, operands: list[torch.Tensor]) -> None:
+    # Eager folds the mean into the bias, where an infinite weight gives NaN.
+    if name.endswith(("_batch_norm", "_group_norm")) and any(x.isinf().any() for x in operands[1:]):
+        raise Undefined
     for x in operands:
         limit = torch.finfo(x.dtype if name in ACCUMULATIONS else _wide(x).dtype).max
         if name in PRODUCTS:

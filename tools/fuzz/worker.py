@@ -3,6 +3,7 @@
 import argparse
 import logging
 import os
+import signal
 import warnings
 from multiprocessing.connection import Connection
 
@@ -10,6 +11,8 @@ from multiprocessing.connection import Connection
 def serve(connection: Connection, args: argparse.Namespace, cache: str) -> None:
     """For each seed, sends ("started", script), perhaps ("shrinking", report), and then (verdict, report)."""
     os.environ["BRAZE_CACHE_DIR"] = os.environ["TRITON_CACHE_DIR"] = cache
+    # The command decides when to stop.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
     import torch
 
     from braze.tools.fuzz.generate import generate
