@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from braze.frontend.internals import get_decompositions, tree_leaves, tree_map_only
+from braze.frontend.internals import get_decompositions, suggest_memory_format, tree_leaves, tree_map_only
 from braze.frontend.rules import RULES
 
 # These only move elements, or compute in f32 already.
 _AS_THEY_ARE = """
     _chunk_cat _unsafe_masked_index _unsafe_masked_index_put_accumulate affine_grid_generator block_diag
-    channel_shuffle col2im diag_embed im2col linspace logspace max_unpool2d max_unpool3d pixel_shuffle
+    channel_shuffle col2im diag_embed im2col linspace logspace max_unpool3d pixel_shuffle
     pixel_unshuffle rot90 trace unfold_backward hardshrink softshrink resize_as
     cudnn_batch_norm cudnn_batch_norm_backward miopen_batch_norm_backward
     _batch_norm_no_update _batch_norm_with_update_functional batch_norm_backward
@@ -51,6 +51,13 @@ def _named(names: str) -> dict[Any, Callable[..., Any]]:
     return {op: decomposition for op, decomposition in table.items() if op not in RULES}
 
 
+def _max_unpool2d(x: torch.Tensor, *args: Any) -> Any:
+    """Eager's kernel for the CPU keeps channels last, and torch's decomposition does not."""
+    result = _named("max_unpool2d")[torch.ops.aten.max_unpool2d.default](x, *args)
+    return result.contiguous(memory_format=suggest_memory_format(x)) if x.is_cpu else result
+
+
 @functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
-    return _named(_AS_THEY_ARE) | {op: _widened(decomposition) for op, decomposition in _named(_WIDENED).items()}
+    widened = {op: _widened(decomposition) for op, decomposition in _named(_WIDENED).items()}
+    return _named(_AS_THEY_ARE) | widened | {torch.ops.aten.max_unpool2d.default: _max_unpool2d}

@@ -16,6 +16,7 @@ from torch._guards import TracingContext, detect_fake_mode
 from torch._higher_order_ops.auto_functionalize import try_use_slice
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
 from torch._ops import HigherOrderOperator, OpOverload
+from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -27,6 +28,7 @@ __all__ = [
     "TorchDispatchMode",
     "aot_autograd",
     "get_decompositions",
+    "suggest_memory_format",
     "tree_leaves",
     "tree_map",
     "tree_map_only",

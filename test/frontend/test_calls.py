@@ -37,6 +37,15 @@ def test_an_op_without_a_rule_is_listed(device):
     assert graph.fallbacks == ["aten.digamma.default"]
 
 
+def test_ops_that_torch_traces_wrongly(device):
+    def f(x, value, index, places):
+        return x.index_fill(1, index, value), F.max_unpool2d(x, places, 2)
+
+    x = torch.randn(1, 4, 2, 2, device=device).contiguous(memory_format=torch.channels_last)
+    places = torch.tensor([[0, 3], [9, 14]], device=device).expand_as(x)
+    check(f, x, x.sum(), torch.tensor([2, 0, 2], device=device), places.contiguous(), grad=True, strict=True)
+
+
 def test_complex_tensors(device):
     def f(x, z):
         z.mul_(2)

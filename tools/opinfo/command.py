@@ -76,7 +76,8 @@ def _serve(connection: Connection, args: argparse.Namespace, cache: str) -> None
 
 class _Job:
     def __init__(self, args: argparse.Namespace, cache: str) -> None:
-        context = multiprocessing.get_context("spawn")
+        # A fork saves importing the database again, but CUDA does not survive one.
+        context = multiprocessing.get_context("spawn") if args.device == "cuda" else multiprocessing.get_context("fork")
         self.connection, theirs = context.Pipe()
         self.process = context.Process(target=_serve, args=(theirs, args, cache), daemon=True)
         self.process.start()
