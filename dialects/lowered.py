@@ -7,6 +7,9 @@ from braze.dialects.expr import Size
 from braze.dialects.graph import Function
 from braze.dialects.types import DTYPES, DType, TensorType
 
+# A kernel may take a pointer to be a multiple of this many bytes, unless its variant says otherwise.
+ALIGNMENT = 16
+
 
 @dataclass(frozen=True)
 class Launch:

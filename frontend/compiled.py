@@ -18,6 +18,7 @@ from braze.frontend.aot_cache import BypassAOTAutogradCache, OutputCode
 from braze.frontend.importer import Importer
 from braze.frontend.progress import progress, without_collection
 from braze.frontend.report import GraphReport, Report, open_reports
+from braze.frontend.reproducer import reproducible
 from braze.frontend.traced import graph_device
 from braze.frontend.verify import VerifyingExecutor
 from braze.runtime import memo
@@ -72,7 +73,12 @@ class CompiledGraph(OutputCode):
             module.main.attrs["braze.donated"] = donated
         kept = memo.Memo(cache_for(options, reports), (self._digest, donated, options))
         make = self._verifier or functools.partial(Executor, module)
-        with progress(f"fusing the {self._kind} graph"), without_collection(), internals.unset_fake_temporarily():
+        with (
+            progress(f"fusing the {self._kind} graph"),
+            without_collection(),
+            internals.unset_fake_temporarily(),
+            reproducible(self._module),
+        ):
             executor = make(self._device, options, self._objects, keep_stages=bool(reports), memo=kept)
             for report in reports:
                 report.graphs.append(GraphReport(self._kind, executor))
@@ -80,10 +86,11 @@ class CompiledGraph(OutputCode):
                 if isinstance(held, CompiledGraph) and not held._runs:
                     held.build()
         run, runs, kind = self._runner(executor.run_boxed), self._runs, self._kind
+        reproduced = functools.partial(reproducible, self._module)
 
         def first_run(inputs: list[Any]) -> list[Any]:
             runs[donates] = run
-            with progress(f"compiling the {kind} graph's kernels"), without_collection():
+            with progress(f"compiling the {kind} graph's kernels"), without_collection(), reproduced():
                 return run(inputs)
 
         runs[donates] = first_run

@@ -46,7 +46,7 @@ def mutates(target: Any) -> bool:
 
 
 def is_unchanged(tensor: torch.Tensor) -> bool:
-    """Whether no op has written it, or a view of it, since it was made."""
+    """Whether no op that counts versions has written it, or a view of it, since it was made."""
     return not tensor.is_inference() and tensor._version == 0
 
 

@@ -6,6 +6,7 @@ on Dynamo's graph, before torch chooses the kernel.
 """
 
 import inspect
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ from torch.fx import GraphModule, Interpreter, Node
 from braze.frontend import call_kinds, internals
 
 PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
+WRITING_OPERATORS = {"setitem", *("i" + name for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"))}
+WRITING_OPERATORS |= {"iand", "ior", "ixor", "ilshift", "irshift", "imatmul"}
 MOST_ELEMENTS = 1 << 28
 
 
@@ -29,12 +32,25 @@ class _OnlyRepeatable(internals.TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-def _may_be_constant(node: Node) -> bool:
-    """Whether it is a small tensor that one of torch's own functions makes, and that nothing changes afterwards."""
-    value = node.meta.get("example_value")
+def _only_reads(node: Node) -> bool:
+    """Whether it is one of torch's own functions, and not a form that writes an operand."""
+    name = getattr(node.target, "__name__", str(node.target))
     module = getattr(node.target, "__module__", None) or ""
     builtin = inspect.isbuiltin(node.target) and module.split(".")[0] in ("torch", "_operator")
-    if not (builtin or node.op == "call_method") or not isinstance(value, torch.Tensor):
+    own = builtin or node.op == "call_method" or module == F.__name__
+    writes = name.endswith("_") and name not in ("and_", "or_")
+    return own and not writes and name not in WRITING_OPERATORS and not {"out", "inplace"} & node.kwargs.keys()
+
+
+def _storages(nodes: Iterable[Node]) -> set[int]:
+    values = internals.tree_leaves([node.meta.get("example_value") for node in nodes])
+    return {internals.storage_of(x) for x in values if isinstance(x, torch.Tensor) and x.layout == torch.strided}
+
+
+def _may_be_constant(node: Node, exposed: set[int]) -> bool:
+    """Whether it is a small tensor that one of torch's own functions makes, and that nothing changes afterwards."""
+    value = node.meta.get("example_value")
+    if not _only_reads(node) or not isinstance(value, torch.Tensor) or _storages([node]) & exposed:
         return False
     return isinstance(value.numel(), int) and value.numel() <= MOST_ELEMENTS and internals.is_unchanged(value)
 
@@ -74,10 +90,14 @@ def _verdict(graph: GraphModule, mask: Node, constants: dict[Node, None]) -> boo
 
 
 def drop_constant_masks(graph: GraphModule) -> None:
+    if not graph.graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention):
+        return
+    writers = [node for node in graph.graph.nodes if node.op != "output" and not _only_reads(node)]
+    exposed = _storages(operand for node in writers for operand in node.all_input_nodes)
     constants: dict[Node, None] = {}
     verdicts: dict[Node, bool | None] = {}
     for node in graph.graph.nodes:
-        if all(operand in constants for operand in node.all_input_nodes) and _may_be_constant(node):
+        if all(operand in constants for operand in node.all_input_nodes) and _may_be_constant(node, exposed):
             constants[node] = None
         if node.target is not F.scaled_dot_product_attention:
             continue

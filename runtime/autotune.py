@@ -10,9 +10,9 @@ from typing import Protocol, runtime_checkable
 
 import torch
 
+from braze.dialects.lowered import ALIGNMENT
 from braze.runtime.cache import Cache, digest
 from braze.runtime.device import Call, Device, Launcher
-from braze.runtime.layouts import ALIGNMENT
 
 REPEATS = 10
 # The default schedule keeps its place unless another beats it by more than the timings' noise.

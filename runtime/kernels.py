@@ -11,7 +11,7 @@ from typing import NamedTuple
 from braze.dialects import expr
 from braze.dialects.expr import Size
 from braze.dialects.graph import Module, Op
-from braze.dialects.lowered import Lowered, is_scheduled
+from braze.dialects.lowered import ALIGNMENT, Lowered, is_scheduled
 from braze.dialects.target import Cpu, Target
 from braze.dialects.types import DType, TensorType
 from braze.passes.host.footprint import typical_sizes
@@ -20,7 +20,7 @@ from braze.runtime import autotune, binaries
 from braze.runtime.cache import Cache
 from braze.runtime.cpu import Processor, host_target
 from braze.runtime.device import Call, Device, Fit, Kernel, Launcher
-from braze.runtime.layouts import ALIGNMENT, extent_bytes
+from braze.runtime.layouts import extent_bytes
 from braze.runtime.memo import Memo
 from braze.runtime.triton_adapter import Binary
 

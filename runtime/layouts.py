@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 import torch
 
 from braze.dialects import expr
+from braze.dialects.lowered import ALIGNMENT
 from braze.dialects.types import TensorType
 from braze.runtime.calls import TORCH_DTYPES
-
-ALIGNMENT = 16
 
 
 class Layout(NamedTuple):

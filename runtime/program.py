@@ -18,13 +18,14 @@ from braze.dialects import expr
 from braze.dialects.expr import Size
 from braze.dialects.graph import Module, Op, Value
 from braze.dialects.host_ops import layout_of, type_of
+from braze.dialects.lowered import ALIGNMENT
 from braze.dialects.types import SizeType, TensorType, type_symbols
 from braze.passes.host.aliasing import Aliasing, is_foreign, written_operands
 from braze.passes.host.bufferize import OUT_FORMS
 from braze.runtime import calls, rng, torch_adapter
 from braze.runtime.admission import Admission, Expected, wrong_integer
 from braze.runtime.kernels import KernelBank, Request
-from braze.runtime.layouts import ALIGNMENT, Layout, conform, extent_bytes
+from braze.runtime.layouts import Layout, conform, extent_bytes
 from braze.runtime.machine import Machine
 from braze.runtime.plans import Segment, Sizes
 from braze.runtime.source import Code, Source

@@ -31,10 +31,6 @@ class Step:
     after: dict[Step, None] = field(default_factory=dict)
 
 
-def is_bufferized(module: Module) -> bool:
-    return any(op.name.startswith("host.") for op in module.main.ops)
-
-
 class Program:
     """Reading a module gives each stored tensor a kernel. `readers` has the steps that take each value."""
 

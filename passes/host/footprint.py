@@ -5,27 +5,16 @@ from dataclasses import dataclass
 
 from braze.dialects import expr
 from braze.dialects.expr import Size
-from braze.dialects.facts import Facts, Symbol
+from braze.dialects.facts import Facts
 from braze.dialects.graph import Module, Value
 from braze.dialects.host_ops import type_of
 from braze.dialects.types import TensorType, Type
 from braze.passes.host.aliasing import Aliasing
 
-# What a data-dependent size is taken to be. It steers choices and proves nothing.
-UNKNOWN_SIZE = 1024
-
 
 def typical_sizes(module: Module) -> dict[str, int]:
     """A value for each symbol that meets all that is known of it."""
-    return {name: _typical(known) for name, known in module.symbols.items()}
-
-
-def _typical(known: Symbol) -> int:
-    if known.hint is not None:
-        return known.hint
-    size = min(UNKNOWN_SIZE, known.max) if isinstance(known.max, int) else UNKNOWN_SIZE
-    size -= size % known.divisor
-    return max(size, known.min + -known.min % known.divisor) if isinstance(known.min, int) else size
+    return {name: known.typical for name, known in module.symbols.items()}
 
 
 class Sizes:

@@ -19,9 +19,6 @@ from braze.dialects.types import DType
 
 Mask = tuple[Size, ...]
 
-# The size assumed for a symbol that comes with no hint.
-USUAL_SIZE = 1024
-
 
 @dataclass(eq=False, slots=True)
 class Node:
@@ -215,8 +212,7 @@ def hint(size: Size, symbols: Mapping[str, Symbol]) -> int:
     """A typical value of a size."""
     if isinstance(size, int):
         return size
-    hints = {name: symbols[name].hint for name in size.symbols}
-    return expr.evaluate(size, {name: USUAL_SIZE if value is None else value for name, value in hints.items()})
+    return max(0, expr.evaluate(size, {name: symbols[name].typical for name in size.symbols}))
 
 
 def expressions(nodes: Iterable[Node]) -> Iterator[Size]:

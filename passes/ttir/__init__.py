@@ -9,12 +9,12 @@ from braze.dialects.expr import Size
 from braze.dialects.facts import Facts, Symbol
 from braze.dialects.graph import Block, Function, IRError, Module, Op, Raw, Value, walk
 from braze.dialects.loop_ops import PROGRAM
-from braze.dialects.lowered import is_lowered, is_scheduled
+from braze.dialects.lowered import ALIGNMENT, is_lowered, is_scheduled
 from braze.dialects.types import DType, TensorType
 from braze.passes.base import Pass
 from braze.passes.scopes import without_dead
 from braze.passes.ttir.arithmetic import Arithmetic
-from braze.passes.ttir.indices import ALIGNMENT, Indices, alignment
+from braze.passes.ttir.indices import Indices, alignment
 from braze.passes.ttir.part import PartLowering, conditional
 from braze.passes.ttir.tiles import Tile, Tiles, i32, pointer, spelled
 

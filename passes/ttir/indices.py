@@ -8,11 +8,10 @@ from braze.dialects import expr
 from braze.dialects.expr import Atom, Size
 from braze.dialects.facts import Facts
 from braze.dialects.graph import Raw
+from braze.dialects.lowered import ALIGNMENT
 from braze.dialects.types import DType
 from braze.passes.ttir.arithmetic import Arithmetic
 from braze.passes.ttir.tiles import Tile, Tiles
-
-ALIGNMENT = 16
 
 
 def alignment(divisor: int) -> int:

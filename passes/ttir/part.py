@@ -9,11 +9,12 @@ from braze.dialects import expr
 from braze.dialects.facts import Facts
 from braze.dialects.graph import Block, Op, Raw, Value
 from braze.dialects.loop_ops import PROGRAM
+from braze.dialects.lowered import ALIGNMENT
 from braze.dialects.types import DType
 from braze.passes.scopes import without_dead
 from braze.passes.ttir import across
 from braze.passes.ttir.arithmetic import Arithmetic
-from braze.passes.ttir.indices import ALIGNMENT, Indices
+from braze.passes.ttir.indices import Indices
 from braze.passes.ttir.tiles import Tile, Tiles, i32, spelled, stored
 
 # Triton's numbers for atomic operations, memory orders, scopes and cache hints.

@@ -15,10 +15,10 @@ import torch
 
 from braze.dialects.graph import Module
 from braze.dialects.host_ops import stream_count, stream_of
+from braze.dialects.lowered import ALIGNMENT
 from braze.passes.host.capture import Costs, is_step
 from braze.runtime import driver, torch_adapter
 from braze.runtime.kernels import KernelBank
-from braze.runtime.layouts import ALIGNMENT
 from braze.runtime.machine import Machine
 from braze.runtime.plans import Sizes
 from braze.runtime.replay import lanes
@@ -215,6 +215,9 @@ class Replayer:
             given[places[at]] = buffer
         try:
             graph = self._owner.capture(self.stream, addresses, given)
+        except torch.OutOfMemoryError:
+            self._resting = LONGEST_REST
+            return None
         except Exception as error:
             # Nothing has run. If the fault is not the capture's, the ordinary call raises it again.
             self._give_up("its capture failed: " + str(error).partition("\n")[0])

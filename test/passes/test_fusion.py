@@ -188,3 +188,15 @@ def test_an_index_is_checked_even_if_the_source_ignores_it(rows):
 
     with pytest.raises((IndexError, RuntimeError), match="out of"):
         compile_afresh(f)(torch.tensor([1, 7]))
+
+
+def test_a_size_that_shrinks_as_data_grows(device):
+    def f(x, count):
+        start = count.item()
+        torch._check(start >= 0)
+        torch._check(start <= 8)
+        return x[start:] * 2
+
+    x, (first, *others) = torch.randn(8, device=device), torch.tensor([3, 0, 8], device=device)
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        check(f, x, first, then=[(x, count) for count in others])

@@ -57,7 +57,11 @@ def test_masks_that_only_look_constant_stay(device):
         changed = torch.ones(16, 16, dtype=torch.bool, device=q.device)
         changed[:, 5] = False
         drawn = torch.rand(16, 16, device=q.device) < 2
-        return [F.scaled_dot_product_attention(q, q, q, attn_mask=mask) for mask in (changed, drawn)]
+        # Neither of these writes counts as a new version while Dynamo traces.
+        behind, listed = torch.zeros(16, 16, device=q.device), torch.zeros(16, 16, device=q.device)
+        behind.data[:, 5] = -1e9
+        torch._foreach_add_([listed], [torch.eye(16, device=q.device)])
+        return [F.scaled_dot_product_attention(q, q, q, attn_mask=mask) for mask in (changed, drawn, behind, listed)]
 
     (graph,) = check(f, torch.randn(2, 2, 16, 32, device=device), rtol=1e-4, atol=1e-4).graphs
     assert "braze.random" in graph.stages["import"]

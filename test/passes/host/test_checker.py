@@ -105,7 +105,7 @@ def test_the_simulator_poisons_a_reused_buffer():
     launch = ops[ops.index(c) + 1]
     launch.operands[launch.operands.index(b.result)] = reused.result
     with pytest.raises(KernelFault, match="read of unwritten memory"):
-        Executor(module, "cpu")(torch.ones(64, 64))
+        Executor(module, "cpu", {"simulate": "sm_90"})(torch.ones(64, 64))
 
 
 def test_the_simulator_sees_a_race_in_place():
@@ -113,4 +113,4 @@ def test_the_simulator_sees_a_race_in_place():
     _, _, b, c = buffers(module)
     put_in(c, b, True)
     with pytest.raises(KernelFault):
-        Executor(module, "cpu")(torch.ones(64, 64))
+        Executor(module, "cpu", {"simulate": "sm_90"})(torch.ones(64, 64))
