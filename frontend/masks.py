@@ -38,8 +38,11 @@ def _only_reads(node: Node) -> bool:
     module = getattr(node.target, "__module__", None) or ""
     builtin = inspect.isbuiltin(node.target) and module.split(".")[0] in ("torch", "_operator")
     own = builtin or node.op == "call_method" or module == F.__name__
-    writes = name.endswith("_") and name not in ("and_", "or_")
-    return own and not writes and name not in WRITING_OPERATORS and not {"out", "inplace"} & node.kwargs.keys()
+    # An operator may be spelled `and_` or `__and__`.
+    writes = name.endswith("_") and not name.endswith("__") and name not in ("and_", "or_")
+    return (
+        own and not writes and name.strip("_") not in WRITING_OPERATORS and not {"out", "inplace"} & node.kwargs.keys()
+    )
 
 
 def _storages(nodes: Iterable[Node]) -> set[int]:

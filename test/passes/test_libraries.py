@@ -45,7 +45,7 @@ def test_channels_last(device):
 def test_constant_attention_masks(lead, dropped, grad, device):
     def f(q, k, v):
         at = torch.arange(16, device=q.device)
-        return F.scaled_dot_product_attention(q, k, v, attn_mask=at[None] <= at[:, None] + lead)
+        return F.scaled_dot_product_attention(q, k, v, attn_mask=(at[None] <= at[:, None] + lead).__and__(at >= 0))
 
     args = (torch.randn(2, 2, 16, 32, device=device) for _ in range(3))
     report = check(f, *args, grad=grad, rtol=1e-4, atol=1e-4)
