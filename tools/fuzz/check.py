@@ -18,7 +18,7 @@ from braze.runtime.simulator import Simulator
 from braze.tools.fuzz.compare import Function, Mismatch, compare_forms, compare_values, observe, significant_strides
 from braze.tools.fuzz.noise import Undefined
 from braze.tools.fuzz.program import Input, Settings, make_inputs
-from braze.tools.fuzz.torch_adapter import call_on_fakes, tracing_sizes_from_data
+from braze.tools.fuzz.torch_adapter import call_on_fakes, tracing_sizes_from_data, without_caches
 
 # A program is "invalid" if eager refuses it, and "torch's" if it goes wrong with ATen in the place of Braze too.
 Verdict = Literal["passed", "invalid", "undefined", "torch's"]
@@ -63,6 +63,7 @@ def _conditions(settings: Settings) -> Iterator[None]:
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(tracing_sizes_from_data())
+        stack.enter_context(without_caches())
         if settings.schedule:
             stack.enter_context(mock.patch.object(Variants, "choose", forced))
         if settings.skip_triton:

@@ -23,7 +23,7 @@ VERDICTS = {
     "passed": "passed",
     "failed": "failed",
     "invalid": "refused by eager",
-    "undefined": "overflow in some order of a reduction",
+    "undefined": "with infinities that depend on the order of operations",
     "torch's": "wrong in torch without Braze too",
 }
 

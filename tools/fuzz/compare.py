@@ -13,6 +13,7 @@ Function = Callable[..., Sequence[torch.Tensor]]
 # Runs with noise are made only while some element is unexplained. An element that a near-tie decides has about an even
 # chance of moving in each.
 NOISY_RUNS = 48
+MARGIN, MARGIN_AT_POLES = 3, 1000
 ULPS = (32, 8, 1, 32, 0.5, 4)
 
 
@@ -73,7 +74,9 @@ class Spread:
             moved = (noisy.double() - self.want.double()).abs().nan_to_num(torch.inf, torch.inf)
             self.reach = torch.where(explained, self.reach.maximum(moved), self.reach)
             error = (self.got.double() - self.want.double()).abs().nan_to_num(torch.inf, torch.inf)
-            explained = (error <= 3 * self.reach) & (explained | (self.reach > 0))
+            # Where noise leaves no digit standing, the element may be near a pole, which few runs come as close to.
+            margin = torch.where(self.reach > self.want.double().abs(), MARGIN_AT_POLES, MARGIN)
+            explained = (error <= margin * self.reach) & (explained | (self.reach > 0))
         self.places, self.got, self.want, self.reach = (
             tensor[~explained] for tensor in (self.places, self.got, self.want, self.reach)
         )
