@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import multiprocessing
 import os
 import signal
 import warnings
@@ -13,6 +14,8 @@ def serve(connection: Connection, args: argparse.Namespace, cache: str) -> None:
     os.environ["BRAZE_CACHE_DIR"] = os.environ["TRITON_CACHE_DIR"] = cache
     # The command decides when to stop.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # Torch makes a lock. With this method it has no name, and so leaves nothing behind if the process is killed.
+    multiprocessing.set_start_method("fork", force=True)
     import torch
 
     from braze.tools.fuzz.generate import generate
