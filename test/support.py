@@ -1,9 +1,18 @@
 """Compares a compiled function with eager."""
 
+import contextlib
+import copy
+import dataclasses
+import types
+from unittest import mock
+
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import braze
+from braze.frontend import backend
+from braze.frontend.compiled import CompiledGraph
+from braze.frontend.internals import boxed
 from braze.runtime.options import Options
 
 
@@ -89,22 +98,48 @@ def compile_afresh(f, *, dynamic=False, fullgraph=True, **options):
     return torch.compile(f, backend="braze", fullgraph=fullgraph, dynamic=dynamic, options=options)
 
 
+def _native(graph):
+    """The same imported graph, to be built for the CPU itself."""
+    twin = copy.copy(graph)
+    twin._options = dataclasses.replace(graph._options, simulate=None)
+    twin._objects = {name: _native(x) if isinstance(x, CompiledGraph) else x for name, x in graph._objects.items()}
+    return twin
+
+
+@contextlib.contextmanager
+def _both_targets():
+    """What is compiled inside runs natively once `native` is set on the switch. So a test traces only once."""
+    switch, compile = types.SimpleNamespace(native=False), backend._compile
+
+    def compile_both(*args):
+        graph = compile(*args)
+        native = _native(graph)
+        return boxed(lambda inputs: (native if switch.native else graph)(inputs))
+
+    with mock.patch.object(backend, "_compile", compile_both):
+        yield switch
+
+
 def check(f, *args, then=(), grad=False, rtol=None, atol=None, dynamic=False, fullgraph=True, **options):
     """Compile `f`, `compare` it with eager on `args` and on each tuple in `then`, and return the report.
 
     `grad` also compares the gradients of every float argument. Other keywords are Braze's options. Where the default
     is to simulate a GPU, the CPU's own code is compared too, and the report is the GPU's.
     """
-    if "simulate" not in options and Options.resolve().simulate:
-        native = compile_afresh(f, dynamic=dynamic, fullgraph=fullgraph, simulate=None, **options)
-        try:
-            for call in (args, *then):
-                compare(f, native, _twin(call), grad=grad, rtol=rtol, atol=atol)
-        except Exception as error:
-            error.add_note("on the native CPU target")
-            raise
+    calls, settings = (args, *then), {"grad": grad, "rtol": rtol, "atol": atol}
+    twins = list(map(_twin, calls)) if "simulate" not in options and Options.resolve().simulate else []
     compiled = compile_afresh(f, dynamic=dynamic, fullgraph=fullgraph, **options)
-    with braze.explain() as report:
-        for call in (args, *then):
-            compare(f, compiled, call, grad=grad, rtol=rtol, atol=atol)
+    with _both_targets() as switch, braze.explain() as report:
+        for call in calls:
+            compare(f, compiled, call, **settings)
+    if twins and options.get("verify"):
+        # What verifies a program holds its FX graph, and serves one executor.
+        compiled = compile_afresh(f, dynamic=dynamic, fullgraph=fullgraph, simulate=None, **options)
+    switch.native = True
+    try:
+        for call in twins:
+            compare(f, compiled, call, **settings)
+    except Exception as error:
+        error.add_note("on the native CPU target")
+        raise
     return report

@@ -39,7 +39,7 @@ def test_pooling_of_symbolic_sizes(device):
     def f(x):
         return F.max_pool2d(x, 3, 2, 1), F.avg_pool2d(x, 2), F.interpolate(x, scale_factor=1.5)
 
-    first, second = ((torch.randn(2, 3, h, w, device=device),) for h, w in [(8, 11), (13, 6)])
+    first, second = ((torch.randn(1, 1, h, w, device=device),) for h, w in [(8, 11), (13, 6)])
     check(f, *first, then=[second], dynamic=True, grad=True, strict=True)
 
 
