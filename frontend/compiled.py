@@ -50,7 +50,7 @@ class CompiledGraph(OutputCode):
             module, self._objects, self._constants, self._fixed = importer.run()
         self._module, self._digest = memo.dumps(module), digest(Writer().module(module))
         self._donated = _donated(graph) if kind == "backward" else ()
-        self._verifier = None
+        self._verifier: Callable[..., Executor] | None = None
         if options.verify:
             self._verifier, self._donated = functools.partial(VerifyingExecutor, graph, importer.env, module), ()
         # Weakly, so that the backward graph of a function that outlives its report keeps no stages.

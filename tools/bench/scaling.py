@@ -51,9 +51,9 @@ def _seconds(ops: int) -> float:
 def run(args: argparse.Namespace) -> int:
     import torch
 
-    with torch.compiler.config.patch(force_disable_caches=True):
-        _seconds(10)
-        times = [_seconds(ops) for ops in args.ops]
+    torch.compiler.config.force_disable_caches = True
+    _seconds(10)
+    times = [_seconds(ops) for ops in args.ops]
     print(f"{'ops':>8}  {'seconds':>8}  {'ratio':>6}")
     for ops, seconds in zip(args.ops, times, strict=True):
         print(f"{ops:>8,}  {seconds:>8.2f}  {seconds / times[0]:>6.1f}")
