@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal import common_methods_invocations as database
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import braze
@@ -17,7 +17,10 @@ TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 3e-2, torch.int64: 1e-4}
 # Their results are uninitialised memory.
 UNSPECIFIED = ("empty", "new_empty", "resize_")
 
-ENTRIES = {".".join(filter(None, (op.name, op.variant_test_name))): op for op in op_db}
+ENTRIES = {".".join(filter(None, (op.name, op.variant_test_name))): op for op in database.op_db}
+
+# Random entries set a seed around their op, which keeps Dynamo from tracing it. Here each run sets the seed instead.
+vars(database)["wrapper_set_seed"] = lambda op, *args, **kwargs: op(*args, **kwargs)
 
 
 class Settings(NamedTuple):
