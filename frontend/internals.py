@@ -96,6 +96,10 @@ def size_hint(size: int | torch.SymInt) -> int:
     return size if isinstance(size, int) else size.node.hint or 1
 
 
+def is_guarded_one(size: torch.SymInt) -> bool:
+    return size.node.hint == 1 and statically_known_true(size == 1)
+
+
 def original_expression(size: torch.SymInt) -> sympy.Expr:
     """The size as it was traced, before any equality learned later was put into it."""
     return size.node._expr

@@ -69,7 +69,8 @@ class Sizes:
         if isinstance(size, int):
             return size
         self._shape_env = size.node.shape_env
-        return self._convert(size.node.expr)
+        # Broadcasting goes by how a size is spelled, and a guard may have fixed one such as `s0 - 3*(s0 // 4)` at 1.
+        return 1 if internals.is_guarded_one(size) else self._convert(size.node.expr)
 
     def is_known(self, size: torch.SymInt) -> bool:
         return all(symbol in self._converted or symbol in self.floats for symbol in size.node.expr.free_symbols)

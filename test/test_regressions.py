@@ -107,3 +107,11 @@ def test_a_compared_sum_rounds_its_products_alike_in_both_graphs(device):
         return products.sum(-1).amax(1), products
 
     check(f, torch.randn(30, 3, device=device), torch.randn(40, 3, device=device), grad=True, rtol=1e-4, atol=1e-4)
+
+
+def test_a_size_that_a_guard_fixes_at_one_broadcasts(device):
+    def f(x):
+        pieces = x.chunk(4)
+        return pieces[-1] - x, pieces[-1].expand_as(x) * 2, torch.cat(pieces[::-1]), pieces[-1].squeeze(0) + 1
+
+    check(f, torch.randn(4, 9, device=device), then=[(torch.randn(4, 11, device=device),)], dynamic=True)
