@@ -12,7 +12,7 @@ from braze.frontend.rules import RULES
 # These only move elements, or compute in f32 already.
 _AS_THEY_ARE = """
     _chunk_cat _unsafe_masked_index _unsafe_masked_index_put_accumulate affine_grid_generator block_diag
-    channel_shuffle col2im diag_embed im2col linspace logspace max_unpool3d pixel_shuffle
+    channel_shuffle col2im diag_embed im2col max_unpool3d pixel_shuffle
     pixel_unshuffle rot90 trace unfold_backward hardshrink softshrink resize_as
     cudnn_batch_norm cudnn_batch_norm_backward miopen_batch_norm_backward
     _batch_norm_no_update _batch_norm_with_update_functional batch_norm_backward
@@ -46,6 +46,16 @@ def _widened(decomposition: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
+def _for_floats(decomposition: Callable[..., Any]) -> Callable[..., Any]:
+    """To integers, these truncate otherwise than eager's kernels do."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        dtype = kwargs.get("dtype")
+        return decomposition(*args, **kwargs) if dtype is None or dtype.is_floating_point else NotImplemented
+
+    return run
+
+
 def _named(names: str) -> dict[Any, Callable[..., Any]]:
     table = get_decompositions([getattr(torch.ops.aten, name) for name in names.split()])
     return {op: decomposition for op, decomposition in table.items() if op not in RULES}
@@ -60,4 +70,5 @@ def _max_unpool2d(x: torch.Tensor, *args: Any) -> Any:
 @functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     widened = {op: _widened(decomposition) for op, decomposition in _named(_WIDENED).items()}
-    return _named(_AS_THEY_ARE) | widened | {torch.ops.aten.max_unpool2d.default: _max_unpool2d}
+    spaced = {op: _for_floats(decomposition) for op, decomposition in _named("linspace logspace").items()}
+    return _named(_AS_THEY_ARE) | widened | spaced | {torch.ops.aten.max_unpool2d.default: _max_unpool2d}
