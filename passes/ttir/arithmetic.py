@@ -123,13 +123,14 @@ class Arithmetic:
         ordinary = self.apply("and", self.apply("ge", size, low), self.apply("le", size, high))
         inverse = self._tiles.each("tt.precise_divf", self.constant(1, DType.F32), b)
         inverse = self.apply("select", ordinary, inverse, self.constant(math.nan, DType.F32))
-        attrs = {"constraints": ",".join(["=&f"] * 4 + ["f"] * 12), "pure": True, "packed_element": i32(4)}
-        return self._tiles.each("tt.elementwise_inline_asm", a, b, inverse, asm_string=SHARED_DIVISION, **attrs)
+        return self._assembly(SHARED_DIVISION, ",".join(["=&f"] * 4 + ["f"] * 12), 4, a, b, inverse)
 
     def _instruction(self, name: str, tile: Tile) -> Tile:
-        text = f"{name} $0, $1;"
-        attrs = {"asm_string": text, "constraints": "=f,f", "pure": True, "packed_element": i32(1)}
-        return self._tiles.each("tt.elementwise_inline_asm", tile, to=DType.F32, **attrs)
+        return self._assembly(f"{name} $0, $1;", "=f,f", 1, tile)
+
+    def _assembly(self, text: str, constraints: str, elements: int, *tiles: Tile) -> Tile:
+        attrs = {"asm_string": text, "constraints": constraints, "pure": True, "packed_element": i32(elements)}
+        return self._tiles.each("tt.elementwise_inline_asm", *tiles, to=DType.F32, **attrs)
 
     def bitcast(self, tile: Tile, dtype: DType) -> Tile:
         if tile.value.op and tile.value.op.name == "tt.fp_to_fp" and tile.dtype.bits == 8:
