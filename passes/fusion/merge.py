@@ -3,11 +3,13 @@
 from collections.abc import Collection, Sequence
 
 from braze.dialects import expr
+from braze.dialects.elementwise import COMPARISONS
 from braze.dialects.graph import Value
 from braze.passes.fusion.align import Alignment
 from braze.passes.fusion.program import Step
+from braze.passes.fusion.storage import ROUNDED
 from braze.passes.nest.kernel import Kernel
-from braze.passes.nest.nest import Nest, Node
+from braze.passes.nest.nest import Nest, Node, reachable
 from braze.passes.nest.overwrite import overwrites_safely
 
 # Kernels that pass only numbers gain just a launch from merging. `--fuse-independent` gathers many at less cost.
@@ -52,6 +54,18 @@ def _aligned(first: Step, second: Step) -> Alignment:
     return alignment
 
 
+def _compares_sums_across_rows(nest: Nest) -> bool:
+    """A reduction over the rows' sums may be split, and the launch that follows it takes those sums again."""
+    compared = reachable(node for node in nest.nodes() if node.op in COMPARISONS)
+    return any(
+        inner.kind in ROUNDED and inner.dtype.is_float and not inner.value and not inner.free.isdisjoint(outer.axes)
+        for outer in compared
+        if outer.op == "reduce"
+        for inner in reachable(outer.args)
+        if inner.op == "reduce"
+    )
+
+
 def merged(first: Step, second: Step, results: Collection[Value]) -> tuple[Kernel, list[Value]]:
     """One kernel that stores `results`, and its operands. What the second loaded of the first, it now computes."""
     initial = _initial([first, second])
@@ -80,6 +94,8 @@ def merged(first: Step, second: Step, results: Collection[Value]) -> tuple[Kerne
 
     nest.stores += nest.copy(_kernel(second).nest.stores, maps[1], _values(second), forward)
     kernel, operands = Kernel.around(nest, list(results), initial)
+    if _compares_sums_across_rows(kernel.nest):
+        raise Refused("a sum could be taken twice, in different orders, and is compared with a reduction of itself")
     if not all(overwrites_safely(kernel, start, output) for output, start in kernel.initial.items()):
         raise Refused("one reads what the other updates in place")
     return kernel, operands

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from braze.dialects.elementwise import ELEMENTWISE
+from braze.dialects.elementwise import COMPARISONS, ELEMENTWISE
 from braze.dialects.graph import Module, Op, Value
 from braze.dialects.tensor_ops import insert_steps
 from braze.dialects.types import TensorType
@@ -18,6 +18,9 @@ COMPUTED = {
     f"braze.{name}"
     for name in (*ELEMENTWISE, "constant", "iota", "view", "insert", "reduce", "scan", "gather", "scatter", "random")
 }
+
+# Reductions whose result depends on their order.
+ROUNDED = ("sum", "prod")
 
 # A value that is read at more places of one kernel than this is stored, or stencils would grow exponentially.
 MOST_READS = 4
@@ -76,6 +79,7 @@ class Storage:
             elif op.name == "braze.assign":
                 self._require_updates(*op.operands)
         self._choose(ops, self._shared(ops))
+        self._order_compared(ops)
 
     def _require_updates(self, input: Value, value: Value) -> None:
         """Store each step of a series of partial writes to an input, so that none rewrites the whole of it."""
@@ -165,6 +169,16 @@ class Storage:
                 self.stored.add(value)
             if value not in self.stored:
                 recipes[value] = recipe
+
+    def _order_compared(self, ops: list[Op]) -> None:
+        """Several kernels may compute a sum that is not stored. In `d == d.amin()` they must agree to the bit."""
+        compared: set[Value] = set()
+        for op in reversed(ops):
+            inlined = op.name in COMPUTED and op.result in compared and op.result not in self.stored
+            if inlined or op.name.removeprefix("braze.") in COMPARISONS:
+                compared.update(op.operands)
+            if inlined and op.attrs.get("kind") in ROUNDED and op.result.dtype.is_float:
+                op.attrs["ordered"] = True
 
     def _worth_storing(self, op: Op, recipe: _Recipe, read_often: bool) -> bool:
         if read_often:

@@ -200,3 +200,17 @@ def test_a_size_that_shrinks_as_data_grows(device):
     x, (first, *others) = torch.randn(8, device=device), torch.tensor([3, 0, 8], device=device)
     with torch._dynamo.config.patch(capture_scalar_outputs=True):
         check(f, x, first, then=[(x, count) for count in others])
+
+
+def test_a_sum_that_is_computed_twice_equals_itself(device):
+    def f(x, y, w):
+        distances = (x[:, None] * y[None]).sum(-1)
+        # The product keeps the minimum and the comparison in kernels of their own.
+        least = distances.amin(1, keepdim=True) @ w
+        totals = x.sum(1)
+        return (distances == least).sum(1), (totals == totals.amax()).sum()
+
+    x, y = torch.randn(700, 24, device=device), torch.randn(60, 24, device=device)
+    (graph,) = check(f, x, y, torch.ones(1, 1, device=device), strict=True).graphs
+    assert graph.stages["fuse-reductions"].count("ordered = true") == 2
+    assert any("taken twice" in reason for reason in graph.refused)
