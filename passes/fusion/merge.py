@@ -55,15 +55,23 @@ def _aligned(first: Step, second: Step) -> Alignment:
 
 
 def _compares_sums_across_rows(nest: Nest) -> bool:
-    """A reduction over the rows' sums may be split, and the launch that follows it takes those sums again."""
-    compared = reachable(node for node in nest.nodes() if node.op in COMPARISONS)
-    return any(
-        inner.kind in ROUNDED and inner.dtype.is_float and not inner.value and not inner.free.isdisjoint(outer.axes)
-        for outer in compared
-        if outer.op == "reduce"
-        for inner in reachable(outer.args)
-        if inner.op == "reduce"
-    )
+    """A reduction over the rows' sums may be split, and the launch that follows it takes those sums again.
+
+    That matters to a comparison that depends on a sum both through the reduction and past it.
+    """
+    comparisons = [node for node in nest.nodes() if node.op in COMPARISONS]
+    for outer in (node for node in reachable(comparisons) if node.op == "reduce"):
+        sums = {
+            inner
+            for inner in reachable(outer.args)
+            if inner.op == "reduce" and inner.kind in ROUNDED and inner.dtype.is_float
+            if not inner.value and not inner.free.isdisjoint(outer.axes)
+        }
+        for comparison in comparisons if sums else ():
+            beside = reachable([comparison], stop={outer}.__contains__)
+            if outer in beside and not sums.isdisjoint(beside):
+                return True
+    return False
 
 
 def merged(first: Step, second: Step, results: Collection[Value]) -> tuple[Kernel, list[Value]]:

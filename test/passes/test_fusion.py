@@ -214,3 +214,10 @@ def test_a_sum_that_is_computed_twice_equals_itself(device):
     (graph,) = check(f, x, y, torch.ones(1, 1, device=device), strict=True).graphs
     assert graph.stages["fuse-reductions"].count("ordered = true") == 2
     assert any("taken twice" in reason for reason in graph.refused)
+
+
+def test_a_maximum_of_sums_that_is_compared_only_with_a_number_still_merges(device):
+    """`logsumexp` asks whether its maximum is infinite."""
+    x, y = torch.randn(300, 16, device=device), torch.randn(200, 16, device=device)
+    (graph,) = check(lambda x, y: (x[:, None] * y[None]).sum(-1).logsumexp(1), x, y, strict=True).graphs
+    assert graph.refused == []
