@@ -7,19 +7,26 @@ an error: an entry that cannot be read is a miss, and one that cannot be written
 import contextlib
 import hashlib
 import os
+import re
 import stat
 import tempfile
+import time
 import warnings
 from pathlib import Path
 
 SUFFIX = ".braze"
+PARTIAL = ".partial" + SUFFIX
+DEFAULT_LIMIT_MIB = 2048
+# Listing the folder is slow, so a process makes room for this share of the limit at a time.
+HEADROOM = 0.1
+# A partial entry this old was left by a process that died.
+ABANDONED_SECONDS = 3600
+
+_NAME = re.compile(rf"[0-9a-f]{{64}}{re.escape(SUFFIX)}|tmp\w+{re.escape(PARTIAL)}")
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
-
-def default_folder() -> Path:
-    if chosen := os.environ.get("BRAZE_CACHE_DIR"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "braze"
+# The bytes that this process may still write into each folder, under each limit, before it looks again.
+_allowances: dict[tuple[Path, int], float] = {}
 
 
 def digest(*parts: object) -> str:
@@ -27,12 +34,22 @@ def digest(*parts: object) -> str:
 
 
 class Cache:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder / "entries"
+    """Past `limit` bytes, the entries that were used longest ago are deleted."""
+
+    def __init__(self, root: Path, limit: int = DEFAULT_LIMIT_MIB << 20) -> None:
+        self.root, self.folder, self.limit = root, root / "entries", limit
+
+    @staticmethod
+    def default() -> "Cache":
+        usual = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "braze"
+        limit = os.environ.get("BRAZE_CACHE_MIB") or str(DEFAULT_LIMIT_MIB)
+        if not limit.isdecimal():
+            raise ValueError(f"BRAZE_CACHE_MIB must be a whole number of MiB, not '{limit}'")
+        return Cache(Path(os.environ.get("BRAZE_CACHE_DIR") or usual), int(limit) << 20)
 
     def _is_usable(self) -> bool:
         try:
-            self.folder.parent.mkdir(0o700, parents=True, exist_ok=True)
+            self.root.mkdir(0o700, parents=True, exist_ok=True)
             self.folder.mkdir(0o700, exist_ok=True)
             status = self.folder.stat()
         except OSError:
@@ -45,24 +62,52 @@ class Cache:
     def get(self, key: str) -> bytes | None:
         if not self._is_usable():
             return None
+        path = self.folder / (key + SUFFIX)
         try:
-            data = (self.folder / (key + SUFFIX)).read_bytes()
+            data = path.read_bytes()
         except OSError:
             return None
+        with contextlib.suppress(OSError):
+            os.utime(path)
         payload = data[_DIGEST_BYTES:]
         return payload if data[:_DIGEST_BYTES] == _checksum(key, payload) else None
 
     def put(self, key: str, payload: bytes) -> None:
-        if not self._is_usable():
+        data = _checksum(key, payload) + payload
+        if len(data) > self.limit or not self._is_usable():
             return
         with contextlib.suppress(OSError):
-            descriptor, partial = tempfile.mkstemp(".partial" + SUFFIX, dir=self.folder)
+            self._make_room(len(data))
+            descriptor, partial = tempfile.mkstemp(PARTIAL, dir=self.folder)
             try:
                 with os.fdopen(descriptor, "wb") as file:
-                    file.write(_checksum(key, payload) + payload)
+                    file.write(data)
                 os.replace(partial, self.folder / (key + SUFFIX))
             finally:
                 Path(partial).unlink(missing_ok=True)
+
+    def entries(self) -> dict[Path, os.stat_result]:
+        """The files that Braze wrote, partial ones included."""
+        found = {}
+        for path in self.folder.glob("*" + SUFFIX):
+            # Another process may have deleted it meanwhile.
+            with contextlib.suppress(FileNotFoundError):
+                if _NAME.fullmatch(path.name) and stat.S_ISREG((status := path.lstat()).st_mode):
+                    found[path] = status
+        return found
+
+    def _make_room(self, size: int) -> None:
+        place = self.folder, self.limit
+        if _allowances.get(place, 0) < size:
+            room = _allowances[place] = max(size, HEADROOM * self.limit)
+            entries = self.entries()
+            total = sum(status.st_size for status in entries.values())
+            for path, status in sorted(entries.items(), key=lambda entry: entry[1].st_mtime_ns):
+                abandoned = path.name.endswith(PARTIAL) and time.time() - status.st_mtime > ABANDONED_SECONDS
+                if abandoned or total + room > self.limit:
+                    path.unlink(missing_ok=True)
+                    total -= status.st_size
+        _allowances[place] -= size
 
 
 def _checksum(key: str, payload: bytes) -> bytes:

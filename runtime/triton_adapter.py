@@ -6,6 +6,7 @@ import os
 import re
 import tempfile
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +15,8 @@ from typing import Any, NamedTuple
 OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False, "num_stages": 1}
 
 _starting = threading.Lock()
+# `folder` is set while this thread compiles one of our kernels.
+_compiling = threading.local()
 
 
 class Binary(NamedTuple):
@@ -44,12 +47,24 @@ def fingerprint() -> tuple[object, ...]:
 
 @functools.cache
 def _triton() -> Any:
+    """Triton, set to keep our kernels out of its own cache, which has no checksums and no limit.
+
+    Its key for them is not needed either, and takes a hash of all of Triton. Other callers see no change.
+    """
     import triton
     import triton.backends.compiler
-    import triton.runtime.cache
+    from triton.compiler import compiler
+    from triton.runtime.cache import FileCacheManager
 
-    # This hashes all of Triton, once. Threads that started together would each do it.
-    triton.runtime.cache.triton_key()
+    class Temporary(FileCacheManager):
+        def __init__(self, key: str) -> None:
+            self.key, self.cache_dir, self.lock_path = key, _compiling.folder, ""
+
+    def ours_or(usual: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args, **kwargs: (ours if getattr(_compiling, "folder", None) else usual)(*args, **kwargs)
+
+    compiler.get_cache_manager = ours_or(compiler.get_cache_manager, Temporary)
+    compiler.get_cache_key = ours_or(compiler.get_cache_key, lambda *args, **kwargs: "")
     return triton
 
 
@@ -61,10 +76,13 @@ def compile_ttir(ttir: str, warps: int, capability: int) -> Binary:
         path = Path(folder) / "kernel.ttir"
         path.write_text(ttir, encoding="utf-8")
         try:
+            _compiling.folder = folder
             compiled = triton.compile(str(path), target=target, options={"num_warps": warps, **OPTIONS})
         except (RuntimeError, triton.TritonError) as error:
             name = "".join(re.findall(r'(?:tt\.func \w* ?@|sym_name = ")(\w+)', ttir)[:1])
             raise TritonError(f"Triton cannot compile the kernel {name} (see its output above): {error}") from error
+        finally:
+            _compiling.folder = None
     facts = compiled.metadata
     if facts.global_scratch_size or facts.profile_scratch_size:
         raise TritonError(f"the kernel {facts.name} needs Triton's own scratch memory, which Braze does not provide")

@@ -4,23 +4,23 @@
 """
 
 import argparse
-import re
-from pathlib import Path
+import os
+from collections.abc import Collection
 
-from braze.runtime.cache import SUFFIX, Cache, default_folder
-
-# A digest, or what a process that was killed while writing left behind.
-_ENTRY = re.compile(rf"([0-9a-f]{{64}}|tmp\w+\.partial){re.escape(SUFFIX)}")
+from braze.runtime.cache import Cache
+from braze.tools.errors import UsageError
 
 
-def entries() -> dict[Path, int]:
-    """Each entry and its size in bytes."""
-    paths = Cache(default_folder()).folder.glob("*")
-    return {path: path.stat().st_size for path in paths if _ENTRY.fullmatch(path.name) and path.is_file()}
+def chosen() -> Cache:
+    try:
+        return Cache.default()
+    except ValueError as error:
+        raise UsageError(str(error)) from None
 
 
-def summary(sizes: dict[Path, int]) -> str:
-    return f"{len(sizes)} {'entry' if len(sizes) == 1 else 'entries'}, {sum(sizes.values()) / 2**20:.1f} MiB"
+def summary(entries: Collection[os.stat_result]) -> str:
+    size = sum(entry.st_size for entry in entries)
+    return f"{len(entries)} {'entry' if len(entries) == 1 else 'entries'}, {size / 2**20:.1f} MiB"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,8 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    found = entries()
-    for path in found:
+    cache = chosen()
+    entries = cache.entries()
+    for path in entries:
         path.unlink(missing_ok=True)
-    print(f"deleted {summary(found)}, from {default_folder()}")
+    print(f"deleted {summary(entries.values())}, from {cache.root}")
     return 0

@@ -6,7 +6,6 @@ import platform
 import re
 from importlib import metadata
 
-from braze.runtime.cache import default_folder
 from braze.tools import cache
 
 DISTRIBUTION = "torch-braze"
@@ -39,7 +38,8 @@ def run(args: argparse.Namespace) -> int:
     facts = {name: _version(name) for name in (DISTRIBUTION, *needed)}
     facts |= {"python": platform.python_version(), **_devices()}
     facts["options"] = os.environ.get("BRAZE_OPTIONS") or "the defaults"
-    facts["cache"] = f"{default_folder()}: {cache.summary(cache.entries())}"
+    store = cache.chosen()
+    facts["cache"] = f"{store.root}: {cache.summary(store.entries().values())} of at most {store.limit >> 20} MiB"
     for name, fact in facts.items():
         print(f"{name:15}{fact}")
     return 0

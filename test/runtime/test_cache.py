@@ -1,9 +1,13 @@
+import errno
 import os
+import signal
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import pytest
+import torch
 
 from braze.runtime import binaries, triton_adapter
 from braze.runtime.cache import Cache, digest
@@ -74,3 +78,123 @@ assert "triton.compiler" not in sys.modules
 def test_bad_ttir_is_an_error():
     with pytest.raises(triton_adapter.TritonError, match="cannot compile the kernel broken"):
         triton_adapter.compile_ttir("module { tt.func public @broken() { tt.nothing } }", 4, 90)
+
+
+def test_tritons_own_cache_is_left_alone(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "file" / "cannot be made"))
+    monkeypatch.setenv("BRAZE_CACHE_DIR", str(tmp_path))
+    assert ".entry" in Executor(EXAMPLE.read_text(), "cpu", {"simulate": "sm_90"}).kernels[0].ptx
+
+
+def test_the_least_recently_used_entries_make_room(tmp_path):
+    cache, keys = Cache(tmp_path, limit=10_000), [digest(at) for at in range(40)]
+    cache.put(KEY, bytes(900))
+    (foreign := cache.folder / "notes.braze").write_bytes(bytes(20_000))
+    for key in keys:
+        # A file's time moves in coarse ticks.
+        for path, status in cache.entries().items():
+            os.utime(path, (0, status.st_mtime - 1))
+        assert cache.get(KEY) is not None
+        cache.put(key, bytes(900))
+        assert sum(status.st_size for status in cache.entries().values()) <= cache.limit
+    assert [cache.get(key) is not None for key in keys] == [False] * 31 + [True] * 9
+    cache.put(digest("huge"), bytes(10_000))
+    assert cache.get(digest("huge")) is None and cache.get(KEY) is not None and foreign.exists()
+
+
+def test_the_limit_comes_from_the_environment(monkeypatch):
+    monkeypatch.setenv("BRAZE_CACHE_MIB", "3")
+    assert Cache.default().limit == 3 << 20
+    monkeypatch.setenv("BRAZE_CACHE_MIB", "3GB")
+    with pytest.raises(ValueError, match="whole number of MiB, not '3GB'"):
+        Cache.default()
+
+
+def start(script, *arguments):
+    prelude = "import os, sys, pathlib\nfrom braze.runtime.cache import Cache, digest\n"
+    return subprocess.Popen([sys.executable, "-c", prelude + script, *map(str, arguments)])
+
+
+# The system sends SIGXFSZ to a process that writes past its limit. Python ignores that, and the write fails.
+PAST_THE_LIMIT = """
+import resource, signal
+signal.signal(signal.SIGXFSZ, getattr(signal, sys.argv[2]))
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+Cache(pathlib.Path(sys.argv[1])).put(digest("key"), bytes(5000))
+"""
+
+
+def test_a_process_that_dies_while_writing_leaves_the_old_entry(tmp_path):
+    cache = Cache(tmp_path)
+    cache.put(KEY, b"old")
+    assert start(PAST_THE_LIMIT, tmp_path, "SIG_DFL").wait() == -signal.SIGXFSZ
+    assert cache.get(KEY) == b"old"
+    (partial,) = cache.folder.glob("*.partial.*")
+    os.utime(partial, (0, 0))
+    assert start("Cache(pathlib.Path(sys.argv[1])).put(digest('key'), b'new')", tmp_path).wait() == 0
+    assert cache.get(KEY) == b"new" and not partial.exists()
+
+
+def test_a_disk_that_fills_during_a_write_leaves_the_old_entry(tmp_path):
+    cache = Cache(tmp_path)
+    cache.put(KEY, b"old")
+    assert start(PAST_THE_LIMIT, tmp_path, "SIG_IGN").wait() == 0
+    assert cache.get(KEY) == b"old" and len(cache.entries()) == 1
+
+
+@pytest.mark.parametrize("simulate", [None, "sm_90"])
+def test_a_read_only_disk_serves_what_it_has_and_compiles_the_rest(simulate, tmp_path, monkeypatch):
+    def total(rows):
+        program = EXAMPLE.read_text().replace("16384", str(rows))
+        executor = Executor(program, "cpu", {"simulate": simulate})
+        return executor(torch.ones(rows, 1, 5), torch.zeros(1, rows, 5))[0].sum()
+
+    def refuse(*args, **kwargs):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    monkeypatch.setenv("BRAZE_CACHE_DIR", str(tmp_path))
+    assert total(8) == 40
+    entries = set(Cache(tmp_path).entries())
+    # Permissions do not stop root.
+    for name in ("tempfile.mkstemp", "os.utime"):
+        module, function = name.split(".")
+        stand_in = types.SimpleNamespace(**vars(sys.modules[module]) | {function: refuse})
+        monkeypatch.setattr(f"braze.runtime.cache.{module}", stand_in)
+    assert (total(8), total(9)) == (40, 45)
+    assert set(Cache(tmp_path).entries()) == entries
+    assert all(Cache(tmp_path).get(path.stem) for path in entries)
+
+
+def test_eight_processes_write_read_and_evict_at_once(tmp_path):
+    script = """
+import random
+cache, hits = Cache(pathlib.Path(sys.argv[1]), limit=200_000), 0
+for at in random.Random(sys.argv[2]).choices(range(40), k=400):
+    payload = bytes([at]) * 9000
+    found = cache.get(digest(at))
+    assert found in (None, payload)
+    hits += found is not None
+    cache.put(digest(at), payload)
+assert hits
+"""
+    assert [process.wait() for process in [start(script, tmp_path, seed) for seed in range(8)]] == [0] * 8
+    assert not list(tmp_path.rglob("*.partial.*"))
+
+
+def test_eight_processes_compile_one_function_at_once(tmp_path, monkeypatch):
+    monkeypatch.setenv("BRAZE_CACHE_DIR", str(tmp_path))
+    script = """
+import torch, braze.frontend.backend
+def f(x):
+    return (x @ x).softmax(0)
+def check(*_):
+    x = torch.randn(9, 9)
+    torch.testing.assert_close(torch.compile(f, backend="braze", options={"simulate": None})(x), f(x))
+torch.compile(torch.sin, backend="braze", options={"simulate": None})(torch.ones(1))
+torch.multiprocessing.start_processes(check, nprocs=8, start_method="fork")
+braze.frontend.importer.Importer.run = sys.exit
+check()
+"""
+    assert start(script).wait() == 0
