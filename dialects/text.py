@@ -1,5 +1,7 @@
 """Between text, real MLIR and the plain objects that passes work on. Each step through MLIR verifies."""
 
+import re
+
 from braze.dialects import context, reader
 from braze.dialects.bindings import ir
 from braze.dialects.graph import IRError, Location, Module, Op, walk
@@ -8,6 +10,9 @@ from braze.dialects.writer import Writer
 
 # What MLIR calls the text that it is handed.
 UNNAMED = "-"
+
+_STRING = r'"(?:[^"\\]|\\.)*+"'
+_STRING_OR_LOCATION = re.compile(rf'({_STRING})| loc\((?:{_STRING}|[^()"]|\((?:{_STRING}|[^()"])*+\))*+\)')
 
 
 def first_error(error: ir.MLIRError) -> IRError:
@@ -62,6 +67,11 @@ def parse(text: str, filename: str = UNNAMED) -> Module:
 
 def format(module: Module, locations: bool = True) -> str:
     return print_mlir(to_mlir(module), locations)
+
+
+def without_locations(text: str) -> str:
+    """Of text that `format` wrote, without parsing it."""
+    return _STRING_OR_LOCATION.sub(r"\1", text)
 
 
 def format_op(op: Op) -> str:

@@ -1,11 +1,10 @@
 """Compiles two programs with Braze, shows what became of them, and checks the results against eager."""
 
-import re
-
 import torch
 import torch.nn.functional as F
 
 import braze
+from braze.dialects.text import without_locations
 from braze.tools.bench.timing import wall_us
 
 GPU = torch.cuda.is_available()
@@ -32,7 +31,7 @@ class Block(torch.nn.Module):
 
 
 def show_ir(title, text, most_lines):
-    lines = re.sub(r" loc\((?:[^()]|\([^()]*\))*\)", "", text).splitlines()
+    lines = without_locations(text).splitlines()
     print(f"\n--- {title} ---")
     print("\n".join(line if len(line) <= 160 else line[:157] + "..." for line in lines[:most_lines]))
     if len(lines) > most_lines:

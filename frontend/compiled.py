@@ -18,11 +18,11 @@ from braze.frontend.aot_cache import BypassAOTAutogradCache, OutputCode
 from braze.frontend.importer import Importer
 from braze.frontend.progress import progress, without_collection
 from braze.frontend.report import GraphReport, Report, open_reports
-from braze.frontend.reproducer import reproducible
 from braze.frontend.traced import graph_device
 from braze.frontend.verify import VerifyingExecutor
-from braze.runtime import memo
-from braze.runtime.cache import Cache, default_folder, digest
+from braze.passes.blame import blame, is_blamed
+from braze.runtime import memo, reproducer
+from braze.runtime.cache import Cache, digest
 from braze.runtime.executor import Executor
 from braze.runtime.options import Options
 
@@ -33,7 +33,7 @@ def cache_for(options: Options, reports: Iterable[Report]) -> Cache | None:
     """`None` where every stage must really run."""
     if options.dump is not None or options.verify or any(reports) or torch.compiler.config.force_disable_caches:
         return None
-    return Cache(default_folder())
+    return Cache.default()
 
 
 class CompiledGraph(OutputCode):
@@ -46,8 +46,12 @@ class CompiledGraph(OutputCode):
         self._kind, self._options, self._device = kind, options, graph_device(graph)
         body = functools.partial(CompiledGraph, "body", options=options, reports=reports)
         importer = Importer(graph, self._device, options.rng == "eager", body)
-        with internals.unset_fake_temporarily():
-            module, self._objects, self._constants, self._fixed = importer.run()
+        try:
+            with internals.unset_fake_temporarily():
+                module, self._objects, self._constants, self._fixed = importer.run()
+        except Exception as error:
+            blame(error, "importer", importer.builder.loc)
+            raise
         self._module, self._digest = memo.dumps(module), digest(Writer().module(module))
         self._donated = _donated(graph) if kind == "backward" else ()
         self._verifier: Callable[..., Executor] | None = None
@@ -72,25 +76,27 @@ class CompiledGraph(OutputCode):
         if donated := self._donated if donates else ():
             module.main.attrs["braze.donated"] = donated
         kept = memo.Memo(cache_for(options, reports), (self._digest, donated, options))
+        timed = any(report.timed for report in reports)
         make = self._verifier or functools.partial(Executor, module)
-        with (
-            progress(f"fusing the {self._kind} graph"),
-            without_collection(),
-            internals.unset_fake_temporarily(),
-            reproducible(self._module),
-        ):
-            executor = make(self._device, options, self._objects, keep_stages=bool(reports), memo=kept)
+        with progress(f"fusing the {self._kind} graph"), without_collection(), internals.unset_fake_temporarily():
+            try:
+                executor = make(self._device, options, self._objects, keep_stages=bool(reports), timed=timed, memo=kept)
+            except Exception as error:
+                if is_blamed(error):
+                    imported = pickle.loads(self._module)
+                    imported.target, imported.main.attrs = module.target, module.main.attrs
+                    reproducer.attach(error, imported, options)
+                raise
             for report in reports:
                 report.graphs.append(GraphReport(self._kind, executor))
             for held in self._objects.values():
                 if isinstance(held, CompiledGraph) and not held._runs:
                     held.build()
         run, runs, kind = self._runner(executor.run_boxed), self._runs, self._kind
-        reproduced = functools.partial(reproducible, self._module)
 
         def first_run(inputs: list[Any]) -> list[Any]:
             runs[donates] = run
-            with progress(f"compiling the {kind} graph's kernels"), without_collection(), reproduced():
+            with progress(f"compiling the {kind} graph's kernels"), without_collection():
                 return run(inputs)
 
         runs[donates] = first_run

@@ -8,7 +8,7 @@ import torch
 
 from braze.dialects.graph import Location
 
-_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+_FRAME = re.compile(r'^ *File "(.+)", line (\d+)', re.MULTILINE)
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 
 

@@ -1,10 +1,11 @@
 """The passes, in order. Each leaves alone what is already past it, so the whole pipeline resumes from any stage."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from braze.dialects import text
-from braze.dialects.graph import Module
+from braze.dialects.graph import IRError, Module
 from braze.passes.base import Pass
+from braze.passes.blame import blame
 from braze.passes.channels_last import ChannelsLast
 from braze.passes.fusion import FuseElementwise, FuseIndependent, FuseReductions
 from braze.passes.host import AssignStreams, Bufferize, OrderLaunches, ReuseBuffers
@@ -29,22 +30,17 @@ def default_pipeline() -> list[Pass]:
 PASSES: dict[str, type[Pass]] = {step.name: type(step) for step in (*default_pipeline(), PrintFacts())}
 
 
-def run_levels(
-    module: Module, levels: Iterable[Iterable[Pass]], verify_each: bool = False, stages: dict[str, str] | None = None
-) -> None:
+def run_levels(module: Module, levels: Iterable[Sequence[Pass]], stages: dict[str, str] | None = None) -> None:
     """Run the passes, and verify through MLIR after each level. `stages` receives the text after each pass."""
     for level in levels:
-        verified = True
         for step in level:
             try:
                 step.run(module)
                 if stages is not None:
                     stages[step.name] = text.format(module)
-                elif verify_each:
+                elif step is level[-1]:
                     text.to_mlir(module)
             except Exception as error:
-                error.add_note(f"in Braze's pass --{step.name}")
+                unverified = stages is None and step is level[-1] and isinstance(error, IRError)
+                blame(error, f"pass --{step.name}" + " or one before it" * unverified)
                 raise
-            verified = verify_each or stages is not None
-        if not verified:
-            text.to_mlir(module)

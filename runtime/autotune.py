@@ -1,32 +1,13 @@
-"""Times several schedules of a kernel at its first launch, and remembers the winner on disk.
+"""Times several schedules of a kernel at its first launch, and remembers the winner on disk."""
 
-The trials read the real arguments, since made-up indices could be out of range. They write to spare buffers, so a
-kernel that works in place or adds atomically changes nothing until the winner runs.
-"""
-
-import functools
 from collections.abc import Callable, Sequence
-from typing import Protocol, runtime_checkable
 
-import torch
-
-from braze.dialects.lowered import ALIGNMENT
 from braze.runtime.cache import Cache, digest
-from braze.runtime.device import Call, Device, Launcher
+from braze.runtime.device import Call, Launcher
+from braze.runtime.timing import Timer, trials_us
 
-REPEATS = 10
 # The default schedule keeps its place unless another beats it by more than the timings' noise.
 MARGIN = 0.98
-
-
-@runtime_checkable
-class Timer(Device, Protocol):
-    """A device whose timings mean something."""
-
-    device: torch.device
-    is_capturing: Callable[[], bool]
-
-    def time_us(self, run: Callable[[], None], repeats: int) -> float: ...
 
 
 def launcher(
@@ -34,10 +15,13 @@ def launcher(
     default: Call,
     count: int,
     candidates: Callable[[Sequence[int]], dict[int, Call]],
-    adopt: Callable[[Call], None],
+    adopt: Callable[[Call], Launcher],
     cache: Cache,
 ) -> Launcher:
-    """`candidates` compiles those at the given positions below `count`, and returns the ones that fit."""
+    """`candidates` compiles those at the given positions below `count`, and returns the ones that fit.
+
+    `adopt` gives the winner's launcher.
+    """
     # Sizes within a factor of two share a winner.
     scale = [kind.bit_length() for kind in default.operands if isinstance(kind, int)]
     key = digest(
@@ -45,9 +29,7 @@ def launcher(
     )
 
     def settle(winner: int) -> Launcher:
-        call = candidates([winner]).get(winner, default) if winner >= 0 else default
-        adopt(call)
-        return device.launcher(call)
+        return adopt(candidates([winner]).get(winner, default) if winner >= 0 else default)
 
     if (stored := cache.get(key)) is not None:
         return settle(int(stored))
@@ -58,23 +40,12 @@ def launcher(
         if chosen is None:
             if device.is_capturing():
                 return device.launcher(default)(*operands)
-            winner = _fastest(device, {-1: default, **candidates(range(count))}, operands)
+            calls = {-1: default, **candidates(range(count))}
+            times = dict(zip(calls, trials_us(device, list(calls.values()), operands), strict=True))
+            times[-1] *= MARGIN
+            winner = min(times, key=times.__getitem__)
             cache.put(key, str(winner).encode())
             chosen = settle(winner)
         return chosen(*operands)
 
     return launch
-
-
-def _fastest(device: Timer, calls: dict[int, Call], operands: Sequence[int | float]) -> int:
-    trial, spares = list(operands), []
-    for at in range(len(trial) - calls[-1].results, len(trial)):
-        size = calls[-1].operands[at]
-        assert isinstance(size, int)
-        spares.append(torch.zeros(size + ALIGNMENT, dtype=torch.uint8, device=device.device))
-        trial[at] = spares[-1].data_ptr() + int(operands[at]) % ALIGNMENT
-    times = {
-        at: device.time_us(functools.partial(device.launcher(call), *trial), REPEATS) for at, call in calls.items()
-    }
-    times[-1] *= MARGIN
-    return min(times, key=times.__getitem__)

@@ -14,12 +14,13 @@ Launcher = Callable[..., None]
 
 @dataclass(eq=False)
 class Kernel:
-    """One function of TTIR. A kernel of the IR has one for each launch of each of its variants."""
+    """One function of TTIR. `origin` names a kernel of the IR, which has one for each launch of each variant."""
 
     name: str
     ttir: str = field(repr=False)
     warps: int
     compilation: Future[Binary] | None = field(repr=False)
+    origin: str = field(repr=False)
 
     @property
     def binary(self) -> Binary:

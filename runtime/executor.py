@@ -5,18 +5,19 @@ import functools
 import itertools
 import os
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from braze.dialects import text
-from braze.dialects.graph import IRError, Module
+from braze.dialects.graph import Function, IRError, Module
 from braze.dialects.host_ops import is_bufferized, stream_count
 from braze.dialects.lowered import is_scheduled
 from braze.dialects.types import TensorType
 from braze.passes import pipeline
+from braze.passes.blame import blame
 from braze.passes.host import AssignStreams
 from braze.passes.host.aliasing import written_inputs
 from braze.passes.host.capture import Costs, obstacle
@@ -25,7 +26,6 @@ from braze.passes.host.footprint import footprint, typical_sizes
 from braze.passes.host.seed import load_seeds, seed_calls
 from braze.passes.variants import Constraints
 from braze.runtime.admission import check_apart, check_kinds
-from braze.runtime.cache import Cache, default_folder
 from braze.runtime.device import Kernel
 from braze.runtime.kernels import KernelBank, Wishes
 from braze.runtime.machine import Machine
@@ -33,6 +33,7 @@ from braze.runtime.memo import Memo
 from braze.runtime.options import Options
 from braze.runtime.program import Entry, Program
 from braze.runtime.symbols import solve
+from braze.runtime.timing import Timing
 
 if TYPE_CHECKING:
     from braze.runtime.replay.policy import Replays
@@ -40,11 +41,18 @@ if TYPE_CHECKING:
 _dumps = itertools.count()
 
 
+def _check_axes(constraints: Constraints, kernels: Iterable[Function]) -> None:
+    if constraints.tiles and (axes := {axis for kernel in kernels for axis in kernel.attrs.get("loop.axes", ())}):
+        for axis in dict(constraints.tiles).keys() - axes:
+            raise ValueError(f"there is no axis '{axis}' to give a tile: the axes are {', '.join(sorted(axes))}")
+
+
 class Executor:
     """A program, as MLIR text or as a module that it takes over. It is safe from several threads and streams.
 
     Passes run here. Kernels compile when first needed, or at `compile()`. `objects` supplies what the text only names.
-    `memo`, whose subject must identify the program and the options, keeps the passes' results between processes.
+    The keyword-only arguments are the backend's own. `memo`, whose subject must identify the program and the options,
+    keeps the passes' results between processes.
     """
 
     # The backend's way in: takes the inputs as a list, and empties it so that they can be freed early.
@@ -56,12 +64,15 @@ class Executor:
         device: torch.device | str | int | None = None,
         options: Options | Mapping[str, Any] | None = None,
         objects: Mapping[str, Any] | None = None,
+        *,
         keep_stages: bool = False,
+        timed: bool = False,
         memo: Memo | None = None,
     ) -> None:
         self.options = options if isinstance(options, Options) else Options.resolve(options)
         self.module = module = text.parse(program) if isinstance(program, str) else program
         self.stages: dict[str, str] = {}
+        self.timings: dict[str, Timing] = {}
         self._objects = objects or {}
         self._machine = Machine(module, device, self.options.simulate)
         self.device = self._machine.device
@@ -76,8 +87,9 @@ class Executor:
             self._write({f"{at:02}-{name}.mlir": stage for at, (name, stage) in enumerate(self.stages.items())})
         for kernel in module.kernels.values():
             self._machine.runner(kernel.attrs.get("loop.device"))
-        cache = Cache(default_folder())
-        self._bank = KernelBank(module, self._machine.runner, cache, self.options.autotune, self._dump_kernel, memo)
+        self._bank = KernelBank(
+            module, self._machine.runner, self.options, self._dump_kernel, memo, self.timings if timed else None
+        )
         self._programs: dict[Entry, Program] = {}
         self._lock = threading.Lock()
         self._written = written_inputs(module)
@@ -135,7 +147,11 @@ class Executor:
         host = [streams if isinstance(step, AssignStreams) else step for step in pipeline.HOST]
         pipeline.run_levels(module, [host], stages=stages)
         if meaning:
-            meaning.check(module)
+            try:
+                meaning.check(module)
+            except IRError as error:
+                blame(error, "passes over the host program")
+                raise
         if keep_stages:
             # On a copy: the kernels that run are specialised for each signature.
             pipeline.run_levels(text.parse(self.stages[pipeline.HOST[-1].name]), [pipeline.KERNELS], stages=stages)
@@ -203,10 +219,16 @@ class Executor:
         return given
 
     def _wishes(self, constraints: Constraints | Mapping[str, Constraints] | None) -> Wishes:
-        if constraints is None or isinstance(constraints, Constraints):
+        kernels = self.module.kernels
+        if constraints is None:
+            return None
+        if isinstance(constraints, Constraints):
+            _check_axes(constraints, kernels.values())
             return constraints
-        for name in constraints.keys() - self.module.kernels.keys():
-            raise ValueError(f"there is no kernel '{name}': the kernels are {', '.join(self.module.kernels)}")
+        for name, own in constraints.items():
+            if name not in kernels:
+                raise ValueError(f"there is no kernel '{name}': the kernels are {', '.join(kernels)}")
+            _check_axes(own, [kernels[name]])
         return tuple(sorted(constraints.items()))
 
     def compile(self) -> "Executor":
@@ -273,7 +295,7 @@ class Executor:
 
     @property
     def buffers(self) -> int:
-        return footprint(self.module).buffers
+        return len(footprint(self.module).blocks)
 
     @property
     def peak_bytes(self) -> int:

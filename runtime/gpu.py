@@ -153,7 +153,7 @@ class Gpu:
             workspace = _workspaces[key] = self._allocate(size, zeroed)
         return workspace
 
-    def time_us(self, run: Callable[[], None], repeats: int) -> float:
+    def time_us(self, run: Callable[[], object], repeats: int) -> float:
         """The least device time of `run`, from a cold cache."""
         flush = self._allocate(2 * torch.cuda.get_device_properties(self.device).L2_cache_size, False)
         events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(repeats)]

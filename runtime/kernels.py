@@ -1,10 +1,11 @@
 """A program's kernels: picks a variant for the sizes at hand, compiles it, and makes sure that it fits the device."""
 
+import contextlib
 import dataclasses
 import functools
 import re
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
 
@@ -14,14 +15,17 @@ from braze.dialects.graph import Module, Op
 from braze.dialects.lowered import ALIGNMENT, Lowered, is_scheduled
 from braze.dialects.target import Cpu, Target
 from braze.dialects.types import DType, TensorType
+from braze.passes.blame import blame, is_blamed
 from braze.passes.host.footprint import typical_sizes
 from braze.passes.variants import Constraints, Variant, Variants
-from braze.runtime import autotune, binaries
+from braze.runtime import autotune, binaries, reproducer, timing
 from braze.runtime.cache import Cache
 from braze.runtime.cpu import Processor, host_target
 from braze.runtime.device import Call, Device, Fit, Kernel, Launcher
 from braze.runtime.layouts import extent_bytes
 from braze.runtime.memo import Memo
+from braze.runtime.options import Options
+from braze.runtime.simulator import Simulator
 from braze.runtime.triton_adapter import Binary
 
 MAX_SHRINK = 6
@@ -49,13 +53,15 @@ class KernelBank:
         self,
         module: Module,
         device_of: Callable[[str | None], Device],
-        cache: Cache,
-        tune: bool,
+        options: Options,
         on_use: Callable[[Kernel, int], None],
         memo: Memo,
+        timings: dict[str, timing.Timing] | None,
     ) -> None:
-        self._module, self._device_of, self._cache, self._tune, self._on_use = module, device_of, cache, tune, on_use
-        self._typical, self._memo = typical_sizes(module), memo
+        """Given `timings`, each new plan times its kernels, and puts the figures there by their names in the IR."""
+        self._module, self._device_of, self._options, self._on_use = module, device_of, options, on_use
+        self._typical, self._memo, self._cache = typical_sizes(module), memo, Cache.default()
+        self._timings = timings
         self._variants: dict[str, Variants] = {}
         self._built: dict[tuple[str, Variant], _Built] = {}
         self._kernels: dict[tuple[str, int, int | None], Kernel] = {}
@@ -88,7 +94,7 @@ class KernelBank:
             for launch in lowered.launches:
                 key = launch.ttir, launch.warps, capability
                 if key not in self._kernels:
-                    self._kernels[key] = Kernel(launch.name, launch.ttir, launch.warps, self._start(*key))
+                    self._kernels[key] = Kernel(launch.name, launch.ttir, launch.warps, self._start(*key), name)
                 kernels.append(self._kernels[key])
             self._built[name, variant] = _Built(lowered, tuple(kernels))
         return self._built[name, variant]
@@ -140,17 +146,31 @@ class KernelBank:
         for name, misaligned in dict.fromkeys(keys):
             choose = functools.cache(functools.partial(self._variants_of(name).choose, sizes, misaligned))
             constraints = _constraints(wishes, name)
-            try:
+            with self._blaming(name, misaligned, sizes, constraints):
                 self._build(name, choose(constraints))
-            except Exception as error:
-                error.add_note(f"in Braze's kernel {name}, from {self._module.kernels[name].loc}")
-                raise
             choices[name, misaligned] = choose, constraints
-        calls = {key: self._call(key[0], self._fitted(key[0], *choice), sizes) for key, choice in choices.items()}
-        for call in calls.values():
-            self._adopt(call)
+        calls = {}
+        for (name, misaligned), (choose, constraints) in choices.items():
+            with self._blaming(name, misaligned, sizes, constraints):
+                calls[name, misaligned] = self._call(name, self._fitted(name, choose, constraints), sizes)
+            self._adopt(calls[name, misaligned])
         self.launches.update((op, len(calls[key].launches)) for (op, _), key in zip(requests, keys, strict=True))
         return calls
+
+    @contextlib.contextmanager
+    def _blaming(
+        self, name: str, misaligned: frozenset[int], sizes: Mapping[str, int], constraints: Constraints
+    ) -> Iterator[None]:
+        """A failure is Braze's own, unless the caller chose the schedule."""
+        kernel = self._module.kernels[name]
+        try:
+            yield
+        except Exception as error:
+            if not (isinstance(error, ValueError) and (constraints != Constraints() or is_scheduled(kernel))):
+                blame(error, f"scheduling and lowering of the kernel {name}", kernel.loc)
+            if is_blamed(error):
+                reproducer.attach(error, reproducer.lone_launch(self._module, name, misaligned), self._options, sizes)
+            raise
 
     def _adopt(self, call: Call) -> None:
         with self._lock:
@@ -182,11 +202,20 @@ class KernelBank:
         self, name: str, misaligned: frozenset[int], sizes: Mapping[str, int], call: Call, wishes: Wishes
     ) -> Launcher:
         device = self._device(name)
-        if not (self._tune and call.launches and isinstance(device, autotune.Timer)):
+        watched = self._options.autotune or self._timings is not None
+        if not (watched and call.launches and isinstance(device, timing.Timer)):
             return device.launcher(call)
-        variants = self._variants_of(name).candidates(sizes, misaligned)
+
+        def adopt(winner: Call) -> Launcher:
+            self._adopt(winner)
+            if self._timings is None:
+                return device.launcher(winner)
+            moved = timing.least_bytes(self._module, name, sizes)
+            return timing.launcher(device, winner, moved, functools.partial(self._timings.__setitem__, name))
+
+        variants = self._variants_of(name).candidates(sizes, misaligned) if self._options.autotune else []
         if len(variants) < 2 or _constraints(wishes, name) != Constraints():
-            return device.launcher(call)
+            return adopt(call)
 
         def candidates(positions: Sequence[int]) -> dict[int, Call]:
             with self._lock:
@@ -194,7 +223,7 @@ class KernelBank:
                 fitting = {at: one for at, one in built.items() if self._fit(name, one).problem is None}
                 return {at: self._call(name, one, sizes) for at, one in fitting.items()}
 
-        return autotune.launcher(device, call, len(variants), candidates, self._adopt, self._cache)
+        return autotune.launcher(device, call, len(variants), candidates, adopt, self._cache)
 
     def replace(self, kernel: Kernel, text: str) -> None:
         """Put edited TTIR or PTX in the place of a kernel's code. The parameters and the grid stay as they are."""
@@ -207,13 +236,13 @@ class KernelBank:
                     compilation.result()
                 kernel.ttir, kernel.compilation = text, compilation
                 return
-            name = next(name for (name, _), built in self._built.items() if kernel in built.kernels)
-            if not isinstance(self._device(name), autotune.Timer):
+            device = self._device(kernel.origin)
+            if isinstance(device, Processor | Simulator):
                 raise ValueError("PTX runs only on a GPU: the simulator runs TTIR")
             # The driver compiles PTX as it loads it.
             edited: Future[Binary] = Future()
             edited.set_result(kernel.binary._replace(entry=entry[1], ptx=text, image=text.encode() + b"\0"))
-            self._device(name).fit(dataclasses.replace(kernel, compilation=edited))
+            device.fit(dataclasses.replace(kernel, compilation=edited))
             kernel.compilation = edited
 
 

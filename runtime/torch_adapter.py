@@ -15,6 +15,10 @@ empty_cuda: Callable[..., torch.Tensor] = _guards._empty_strided_cuda
 # (tensor, shape, strides, offset from the tensor's own): the same memory, with no bounds check and no autograd view.
 reinterpret: Callable[..., torch.Tensor] = _guards._reinterpret_tensor
 
+is_profiling: Callable[[], bool] = _core._autograd._profiler_enabled
+# A context that shows in torch's profiler under this name.
+profiler_event: Callable[[str], Any] = _core._profiler._RecordFunctionFast
+
 
 def cuda_queries() -> tuple[Callable[[], int], Callable[[int], int], Callable[[], bool]]:
     """The current device, the handle of a device's current stream, and whether the current stream is capturing."""

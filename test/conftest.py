@@ -12,12 +12,14 @@ import pytest
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", choices=["cpu", "cuda"], help="where the tests' tensors live")
+    parser.addoption("--browser", action="store_true", help="add the tests that need Chromium and Playwright")
     parser.addoption("--sweep", action="store_true", help="add the tests that take too long for CI")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a GPU, and is deselected without --device cuda")
     config.addinivalue_line("markers", "sweep: takes too long for CI, and is deselected without --sweep")
+    config.addinivalue_line("markers", "browser: needs Chromium, and is deselected without --browser")
     cache = tempfile.TemporaryDirectory(prefix="braze-test-cache-")
     config.add_cleanup(cache.cleanup)
     os.environ["BRAZE_CACHE_DIR"] = cache.name
@@ -36,7 +38,8 @@ def each_target(request, monkeypatch):
 
 
 def pytest_collection_modifyitems(config, items):
-    for marker, wanted in {"gpu": config.getoption("--device") == "cuda", "sweep": config.getoption("--sweep")}.items():
+    given = config.option
+    for marker, wanted in {"gpu": given.device == "cuda", "sweep": given.sweep, "browser": given.browser}.items():
         if not wanted:
             config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(marker)])
             items[:] = [item for item in items if not item.get_closest_marker(marker)]

@@ -5,8 +5,10 @@ Floats are drawn from a normal distribution, and integer tensors hold zeros and 
 """
 
 import argparse
+import traceback
 
 from braze.dialects import text
+from braze.passes.blame import is_blamed
 from braze.tools import source
 from braze.tools.errors import UsageError
 
@@ -54,8 +56,13 @@ def run(args: argparse.Namespace) -> int:
         executor = Executor(module, args.device)
         arguments = inputs.make_arguments(module, sizes, str(executor.device))
         outputs = executor(*arguments)
-    except (ValueError, IndexError, RuntimeError) as error:
-        raise UsageError("\n".join([f"{file.name}: {error}", *getattr(error, "__notes__", ())])) from None
+    except Exception as error:
+        if is_blamed(error):
+            traceback.print_exception(error)
+            return 1
+        if isinstance(error, ValueError | IndexError | RuntimeError):
+            raise UsageError(f"{file.name}: {error}") from None
+        raise
 
     print(f"device: {executor.device}" + "".join(f", {name} = {size}" for name, size in sizes.items()))
     calls = f"library calls: {len(executor.library_calls)}, fallbacks: {len(executor.fallbacks)}"

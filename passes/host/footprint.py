@@ -58,11 +58,20 @@ class Sizes:
         return room == need or (not exactly and self._facts.nonnegative(room - need))
 
 
+@dataclass
+class Block:
+    """Each tenant comes with the position of the op that makes it. `end` is that of the release, if there is one."""
+
+    bytes: int
+    tenants: list[tuple[int, Value]]
+    end: int | None = None
+
+
 @dataclass(frozen=True)
 class Footprint:
     """Of the memory that a host program allocates: outputs count, and inputs and kernels' scratch do not."""
 
-    buffers: int
+    blocks: list[Block]
     peak_bytes: int
     # What the same steps take if every buffer is new and none is released.
     bytes_without_reuse: int
@@ -70,18 +79,22 @@ class Footprint:
 
 def footprint(module: Module, sizes: Sizes | None = None) -> Footprint:
     aliasing, sizes = Aliasing(module.main), sizes or Sizes(module)
-    blocks: dict[Value, int] = {}
-    buffers = held = peak = total = 0
-    for op in module.main.ops:
-        if op.name == "host.release":
-            held -= blocks.pop(op.operands[0], 0)
+    blocks: list[Block] = []
+    live: dict[Value, Block] = {}
+    held = peak = total = 0
+    for at, op in enumerate(module.main.ops):
+        if op.name == "host.release" and (block := live.pop(op.operands[0], None)):
+            held, block.end = held - block.bytes, at
         elif op.name == "host.reuse":
-            blocks[op.result] = blocks.pop(op.operands[0], 0)
             total += sizes.estimate(op.attrs["layout"])
+            if block := live.pop(op.operands[0], None):
+                block.tenants.append((at, op.result))
+                live[op.result] = block
         elif op.name in ("host.alloc", "host.call"):
             for value in op.results:
                 if aliasing.is_fresh(value) and isinstance(type := type_of(value), TensorType):
-                    blocks[value] = size = sizes.estimate(type)
-                    buffers, held, total = buffers + 1, held + size, total + size
+                    live[value] = block = Block(sizes.estimate(type), [(at, value)])
+                    blocks.append(block)
+                    held, total = held + block.bytes, total + block.bytes
             peak = max(peak, held)
-    return Footprint(buffers, peak, total)
+    return Footprint(blocks, peak, total)

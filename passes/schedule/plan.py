@@ -70,6 +70,11 @@ class Constraints:
     programs: int | None = None
 
     def __post_init__(self) -> None:
+        # A mapping serves as well as pairs.
+        object.__setattr__(self, "tiles", tuple(dict(self.tiles).items()))
+        numbers = [self.warps, self.unroll, self.programs, self.shrink, *(tile for _, tile in self.tiles)]
+        for number in (number for number in numbers if number is not None and type(number) is not int):
+            raise TypeError(f"a constraint must be an integer, not {number!r}")
         if self.warps not in (None, 1, 2, 4, 8, 16, 32):
             raise ValueError(f"warps must be 1, 2, 4, 8, 16 or 32, not {self.warps}")
         if self.strategy not in (None, *get_args(Strategy)):

@@ -2,13 +2,15 @@
 
 import ctypes
 import struct
+import timeit
+from collections.abc import Callable
 
 import torch
 
 from braze.dialects.types import DType
 from braze.passes.llvm import BAD_INDEX, WORK
 from braze.runtime import torch_adapter
-from braze.runtime.cache import Cache, default_folder
+from braze.runtime.cache import Cache
 from braze.runtime.cpu import code, threads
 from braze.runtime.cpu.host import host_target
 from braze.runtime.device import Call, Fit, Kernel, Launcher
@@ -30,9 +32,11 @@ class BadIndex(IndexError, RuntimeError):
 
 class Processor:
     capability: int | None = None
+    device = torch.device("cpu")
+    is_capturing: Callable[[], bool] = bool
 
     def __init__(self) -> None:
-        self._cache = Cache(default_folder())
+        self._cache = Cache.default()
         self._loaded: dict[str, code.Code] = {}
 
     def _code(self, kernel: Kernel) -> code.Code:
@@ -54,7 +58,7 @@ class Processor:
         for kernel, programs in call.launches:
             entry, work = self._code(kernel).addresses
             parallel = programs > 1 and _Work(work)(parameters) >= LEAST_PARALLEL
-            steps.append(threads.starter(entry, parameters, programs, parallel, self._cache))
+            steps.append(_profiled(kernel.name, threads.starter(entry, parameters, programs, parallel, self._cache)))
 
         def launch(*operands: int | float) -> None:
             pack(parameters, 0, *operands)
@@ -65,10 +69,27 @@ class Processor:
 
         return _with_scratch(call, launch, parameters) if call.scratch else launch
 
+    def time_us(self, run: Callable[[], object], repeats: int) -> float:
+        """The least wall time of `run`. Its operands stay in the cache if they fit, as they do in a program."""
+        return 1e6 * min(timeit.repeat(run, repeat=repeats, number=1))
+
     def _error(self, errors: int, call: Call) -> Exception:
         if errors & BAD_INDEX:
             return BadIndex(f"index out of bounds, in Braze's kernel {call.launches[0][0].name}")
         return RuntimeError("ZeroDivisionError")
+
+
+def _profiled(name: str, step: Callable[[], int]) -> Callable[[], int]:
+    """torch's profiler sees a GPU's kernels by itself, but must be told of these."""
+    is_profiling, event = torch_adapter.is_profiling, torch_adapter.profiler_event
+
+    def run() -> int:
+        if not is_profiling():
+            return step()
+        with event(name):
+            return step()
+
+    return run
 
 
 def _with_scratch(call: Call, launch: Launcher, parameters: "ctypes.Array[ctypes.c_int64]") -> Launcher:

@@ -5,7 +5,6 @@ from support import check, compile_afresh
 
 from braze.frontend.verify import Mismatch
 from braze.passes.ttir import arithmetic
-from braze.runtime.executor import Executor
 
 
 def test_verify_accepts_right_kernels_and_keeps_mutation(device):
@@ -39,14 +38,3 @@ def test_verify_names_the_first_wrong_kernel(device, monkeypatch):
         Mismatch, match=rf"test_verify.py:{line}:.*braze_sin \(aten.sin.*of 64 elements differ, by up to"
     ):
         compile_afresh(f, verify=True)(torch.randn(8, 8, device=device))
-
-
-def test_an_internal_error_comes_with_a_reproducer(device, monkeypatch, tmp_path):
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    monkeypatch.delitem(arithmetic.LIBDEVICE, "atan")
-    with pytest.raises(KeyError) as caught:
-        compile_afresh(lambda x: x.atan())(torch.randn(77, device=device))
-    (saved,) = tmp_path.glob("*.mlir")
-    assert f"braze run {saved}" in caught.value.__notes__[-1]
-    with pytest.raises(KeyError, match="atan"):
-        Executor(saved.read_text(), device).compile()

@@ -10,7 +10,7 @@ import torch
 
 from braze.dialects import expr
 from braze.passes.variants import Constraints
-from braze.runtime import kernels, plans, simulator
+from braze.runtime import cpu, kernels, plans, simulator
 from braze.runtime.device import Fit
 from braze.runtime.executor import Executor
 
@@ -170,6 +170,23 @@ def test_constraints_bind_the_schedule(device):
     executor = make(SQUARES, device)
     agrees(executor, *rows(64, device), constraints=Constraints(warps=8))
     assert [kernel.warps for kernel in executor.kernels] == [8]
+    agrees(executor, *rows(64, device), constraints=Constraints(tiles={"i0": 32, "i1": 16}))
+    assert "tensor<32x16xf32>" in executor.kernels[-1].ttir
+    with pytest.raises(ValueError, match="no axis 'i7' to give a tile: the axes are i0, i1"):
+        executor(*rows(64, device), constraints=Constraints(tiles={"i7": 4}))
+    with pytest.raises(TypeError, match=r"must be an integer, not 2\.0"):
+        Constraints(warps=2.0)
+
+
+def test_autotune_on_the_cpu(tmp_path, monkeypatch):
+    monkeypatch.setenv("BRAZE_CACHE_DIR", str(tmp_path))
+    trials = []
+    monkeypatch.setattr(cpu.Processor, "time_us", lambda self, run, repeats: trials.append(run()) or -len(trials))
+    for _ in range(2):
+        executor = Executor(TOTAL, "cpu", {"simulate": None, "autotune": True})
+        assert executor(torch.ones(200000))[0] == 200000 and len(trials) > 1
+        # The second executor finds the winner in the cache.
+        monkeypatch.setattr(cpu.Processor, "time_us", lambda *_: pytest.fail("timed again"))
 
 
 def test_the_backend_may_pass_other_strides(device):

@@ -1,15 +1,12 @@
-"""`braze.explain()`: what was made of each graph."""
+"""What a report says of one graph."""
 
-import contextlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from braze.runtime.device import Kernel
 from braze.runtime.executor import Executor
-
-# Not for each thread: autograd compiles a backward graph on a thread of its own.
-_open_reports: list["Report"] = []
+from braze.runtime.timing import Timing
 
 
 def _tally(names: Sequence[str]) -> str:
@@ -68,6 +65,10 @@ class GraphReport:
     def stages(self) -> dict[str, str]:
         return self.executor.stages
 
+    @property
+    def timings(self) -> dict[str, Timing]:
+        return self.executor.timings
+
     def row(self) -> dict[str, int]:
         return {
             "kernels": len(self.kernels),
@@ -87,44 +88,12 @@ class GraphReport:
             "fallbacks": self.fallbacks,
         }
         lines = [f"{title}: {_tally(names)}" for title, names in lists.items() if names]
-        if self.not_replayed:
-            lines.append(f"not replayed: {self.not_replayed}")
+        lines += [f"{name}: {us:,.1f} us, floor {floor:,.1f} us" for name, (us, floor) in self.timings.items()]
+        return lines + self.remarks()
+
+    def remarks(self) -> list[str]:
+        """What Braze did not do, and why."""
+        lines = [f"not replayed: {self.not_replayed}"] if self.not_replayed else []
         if any(name.startswith("flex_attention") for name in self.fallbacks):
             lines.append("flex_attention ran unfused: it stores every score")
         return lines + [f"not fused: {reason}" for reason in dict.fromkeys(self.refused)]
-
-
-@dataclass(eq=False)
-class Report:
-    graphs: list[GraphReport] = field(default_factory=list)
-
-    def __str__(self) -> str:
-        if not self.graphs:
-            return "Braze compiled no graph. A function that was compiled earlier is not compiled again."
-        names = [f"{at} {graph.kind}" for at, graph in enumerate(self.graphs)]
-        rows = [graph.row() for graph in self.graphs]
-        columns = [[title, *(f"{row[title]:,}" for row in rows)] for title in rows[0]]
-        width = max(map(len, names))
-        lines = [
-            "  ".join([name.ljust(width), *(column[at].rjust(max(map(len, column))) for column in columns)])
-            for at, name in enumerate(["graph", *names])
-        ]
-        for name, graph in zip(names, self.graphs, strict=True):
-            if details := graph.details():
-                lines += ["", f"graph {name}", *(f"  {line}" for line in details)]
-        return "\n".join(lines)
-
-
-def open_reports() -> list[Report]:
-    return list(_open_reports)
-
-
-@contextlib.contextmanager
-def explain() -> Iterator[Report]:
-    """Collect the graphs that are compiled inside. A backward graph joins its forward graph's report."""
-    report = Report()
-    _open_reports.append(report)
-    try:
-        yield report
-    finally:
-        _open_reports.remove(report)
