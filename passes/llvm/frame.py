@@ -34,7 +34,6 @@ class Frame:
 
     def __init__(self, kernel: Function, grid: Op, symbols: Mapping[str, Symbol], target: Target) -> None:
         self.symbols, self.target = symbols, target
-        self.index = DType.I32 if kernel.attrs.get("loop.narrow") else DType.I64
         self.parameters = Value(POINTER)
         scratch = [op.result for op in kernel.ops if op.name == "loop.scratch" and not is_local(op)]
         keys: list[Value | str] = [*kernel.args, *kernel.returned, *scratch, *symbol_names(kernel, symbols)]
@@ -43,6 +42,7 @@ class Frame:
         self._entry = Vectors({}, {})
         self.errors = self._stack(4)
         self._entry.effect("llvm.store", [self._entry.scalar(0, DType.I32).value, self.errors])
+        self.hidden_zero = self._hidden_zero(DType.I32 if kernel.attrs.get("loop.narrow") else DType.I64)
         self.spare = self._stack(
             8 * max((n for p in grid.regions[0].ops for n in p.attrs["lanes"].values()), default=1)
         )
@@ -61,6 +61,11 @@ class Frame:
     def prologue(self) -> list[Op]:
         return self._entry.scopes.open[0].ops
 
+    def _hidden_zero(self, dtype: DType) -> Tile:
+        place = self._stack(dtype.itemsize)
+        self._entry.effect("llvm.store", [self._entry.scalar(0, dtype).value, place])
+        return number(self._entry.effect("llvm.load", [place], spelled(dtype), volatile_=None).result, dtype)
+
     def _stack(self, size: int) -> Value:
         count = self._entry.scalar(size, DType.I64).value
         return self._entry.effect("llvm.alloca", [count], POINTER, elem_type=Raw("i8"), alignment=CACHE_LINE).result
@@ -73,7 +78,7 @@ class Section:
         self._frame = frame
         self.vectors = Vectors(lanes, frame.callees)
         self.ops = VectorArithmetic(self.vectors, frame.target)
-        self.indices = Indices(self.vectors, self.ops, Facts(frame.symbols), frame.index)
+        self.indices = Indices(self.vectors, self.ops, Facts(frame.symbols), frame.hidden_zero)
         for name in (key for key in frame.slots if isinstance(key, str)):
             self.indices.variables[name] = number(self._slot(name, "i64"), DType.I64)
         for lane, width in lanes.items():

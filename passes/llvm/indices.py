@@ -13,10 +13,13 @@ from braze.passes.ttir.tiles import Tile
 
 
 class Indices:
-    """`variables` has each symbol, lane, counter and checked index. Vectors are computed in `dtype`."""
+    """`variables` has each symbol, lane, counter and checked index. Vectors are computed in the type of `zero`.
 
-    def __init__(self, vectors: Vectors, ops: VectorArithmetic, facts: Facts, dtype: DType) -> None:
-        self.facts, self.dtype = facts, dtype
+    That is a 0 whose value LLVM cannot see.
+    """
+
+    def __init__(self, vectors: Vectors, ops: VectorArithmetic, facts: Facts, zero: Tile) -> None:
+        self.facts, self.dtype, self._zero = facts, zero.dtype, zero
         self.variables: dict[str, Tile] = {}
         self._vectors, self._ops = vectors, ops
 
@@ -89,6 +92,8 @@ class Indices:
         return term
 
     def holds(self, mask: Iterable[Size], *also: Tile) -> Tile | None:
-        terms = (self._uniform(term) for term in mask if not self.facts.nonnegative(term))
-        tests = [*also, *(self._ops.of("ge", self.value(term), 0) for term in terms)]
+        values = [self.value(self._uniform(term)) for term in mask if not self.facts.nonnegative(term)]
+        # LLVM's x86 backend miscompiles some masks of which only a few lanes are constant, so it must see none.
+        hidden = len(values) + len(also) > 1
+        tests = [*also, *(self._ops.of("ge", value, self._zero if hidden and value.lanes else 0) for value in values)]
         return self._fold("and", tests) if tests else None

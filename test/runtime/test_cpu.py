@@ -242,3 +242,13 @@ def test_a_process_needs_no_triton_forks_safely_and_starts_from_the_cache(tmp_pa
     environment = os.environ | {"BRAZE_OPTIONS": "", "BRAZE_CACHE_DIR": str(tmp_path), "PATH": ""}
     for start in ("cold", "warm"):
         subprocess.run([sys.executable, "-c", PROCESS, start], env=environment, check=True)
+
+
+def test_masks_that_are_constant_in_a_few_lanes():
+    """LLVM let these read the neighbouring element in the place of the padding."""
+
+    def f(*tensors):
+        return [torch.constant_pad_nd(x, (1,) * 6, 1) for x in tensors]
+
+    cube = torch.arange(100, 181).view(3, 3, 3, 3)
+    check(f, cube, cube.double(), cube.int(), cube.float(), simulate=None)

@@ -156,7 +156,7 @@ class Fields:
             "groups": lambda: self._factor(shape[1]),
             "reshaped": self._reshaped,
             "repeats": lambda: [rng.choice((1, 1, 2, 3)) for _ in range(len(shape) + rng.randrange(2))],
-            "padding": lambda: [rng.choice((0, 0, 1, 2, 5, -1)) for _ in range(rng.choice((2, 4)))],
+            "padding": lambda: [rng.choice((0, 0, 1, 2, 5, -1)) for _ in range(rng.choice((2, 4, 6)))],
         }
 
     def _tensors(self) -> dict[str, Callable[[], object]]:
