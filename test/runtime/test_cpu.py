@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from support import assert_same, compare, compile_afresh
+from support import assert_same, check, compare, compile_afresh
 
 import braze
 from braze.dialects.target import Cpu
