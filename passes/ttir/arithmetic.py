@@ -111,6 +111,19 @@ class Arithmetic:
         symbol = f"__nv_{LIBDEVICE[op]}{'f' if dtype is DType.F32 else ''}"
         return each("tt.extern_elementwise", *args, libname="", libpath="", symbol=symbol, pure=True)
 
+    def divide(self, op: str, a: Tile, b: Tile) -> Tile:
+        """A `truncdiv` or `rem` whose dividend may be negative.
+
+        Triton takes a run of consecutive dividends to be positive, and would give -8 and -7 the same quotient by 8.
+        It knows nothing about their magnitudes.
+        """
+        if a.dtype.kind != "signed" or a.value not in self._tiles.counting or b == self.constant(1, b.dtype):
+            return self.apply(op, a, b)
+        unsigned = "arith.divui" if op == "truncdiv" else "arith.remui"
+        size = self._tiles.each(unsigned, self.apply("abs", a), self.apply("abs", b))
+        sign = self.apply("xor", a, b) if op == "truncdiv" else a
+        return self.apply("select", self.apply("lt", sign, self.constant(0, a.dtype)), self.apply("neg", size), size)
+
     def _shares_divisor(self, a: Tile, b: Tile) -> bool:
         """Whether each thread divides several neighbouring elements by one value."""
         fastest = max(a.lanes, key=self._tiles.order.index, default=None)

@@ -79,11 +79,11 @@ class Indices:
             return ops.apply(atom.op, a, b)
         if self.facts.nonnegative(atom.a) and self.facts.nonnegative(atom.b):
             return self._tiles.each("arith.divui" if atom.op == "//" else "arith.remui", a, b)
-        zero, rest = ops.constant(0, self.dtype), ops.apply("rem", a, b)
+        zero, rest = ops.constant(0, self.dtype), ops.divide("rem", a, b)
         low = ops.apply("and", ops.apply("ne", rest, zero), ops.apply("lt", ops.apply("xor", rest, b), zero))
         if atom.op == "%":
             return ops.apply("select", low, ops.apply("add", rest, b), rest)
-        return ops.apply("sub", ops.apply("truncdiv", a, b), ops.convert(low, self.dtype))
+        return ops.apply("sub", ops.divide("truncdiv", a, b), ops.convert(low, self.dtype))
 
     def holds(self, mask: Iterable[Size]) -> Tile | None:
         """Each term is `tile < scalar` or `tile >= scalar`: the forms in which Triton finds runs of equal answers."""

@@ -74,7 +74,13 @@ class PartLowering:
                     self._values[op.result] = self._ops.convert(tile, op.result.dtype)
 
     def _elementwise(self, op: Op) -> Tile:
-        return self._ops.apply(op.name.removeprefix("braze."), *(self._values[value] for value in op.operands))
+        name, tiles = op.name.removeprefix("braze."), [self._values[value] for value in op.operands]
+        if name in ("truncdiv", "rem") and not self._is_natural(op.operands[0].op):
+            return self._ops.divide(name, *tiles)
+        return self._ops.apply(name, *tiles)
+
+    def _is_natural(self, op: Op | None) -> bool:
+        return op is not None and op.name == "loop.index" and self._indices.facts.nonnegative(op.attrs["value"])
 
     def _effect(self, name: str, operands: list[Value], **attrs: object) -> None:
         self._tiles.scopes.add(Op(name, operands, [], attrs))

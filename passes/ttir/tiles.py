@@ -9,6 +9,8 @@ from braze.dialects.graph import Op, Raw, Value
 from braze.dialects.types import DType
 from braze.passes.scopes import Scopes
 
+_ENDS_RUNS = ("tt.load", "arith.cmpi", "arith.sitofp", "arith.uitofp")
+
 
 class Tile(NamedTuple):
     """`element` is the TTIR type, and `dtype` says how to read it. With no lanes it is a scalar."""
@@ -54,6 +56,8 @@ class Tiles:
         self.scopes = Scopes()
         # Tiles to make again in a larger shape, where they would otherwise be broadcast to it.
         self.remakes: dict[Value, Callable[[frozenset[str]], Tile]] = {}
+        # Integers computed from lanes' numbers, in which Triton may find runs of consecutive values.
+        self.counting: set[Value] = set()
 
     def type(self, lanes: Iterable[str], element: str, order: Sequence[str] | None = None) -> str:
         order = self.order if order is None else order
@@ -63,7 +67,10 @@ class Tiles:
 
     def pure(self, name: str, operands: Sequence[Value], type: str, attrs: dict[str, Any] | None = None) -> Value:
         key = name, tuple(operands), type, repr(attrs)
-        return (self.scopes.find(key) or self.scopes.hoist(key, Op(name, operands, [type], attrs))).result
+        value = (self.scopes.find(key) or self.scopes.hoist(key, Op(name, operands, [type], attrs))).result
+        if name == "tt.make_range" or (name not in _ENDS_RUNS and not self.counting.isdisjoint(operands)):
+            self.counting.add(value)
+        return value
 
     def scalar(self, value: float, dtype: DType) -> Tile:
         """An integer, an f32 or an f64."""
