@@ -65,6 +65,8 @@ class VectorArithmetic(Arithmetic):
             return maths.SINGLE[op](self, *args)
         if op == "erfinv":
             return maths.double_erfinv(self, *args)
+        if op in maths.HYPERBOLIC:
+            return maths.HYPERBOLIC[op](self, args[0], lambda x: self._library(op, (x,)))
         if op in (*LIBM_UNARY, *LIBM_BINARY, "rem", "fast_exp"):
             return self._library({"rem": "fmod", "fast_exp": "exp"}.get(op, op), args)
         return super().apply(op, *args)

@@ -137,4 +137,22 @@ def double_erfinv(ops: Ops, y: Tile) -> Tile:
     return of("copysign", of("select", of("eq", size, 1), math.inf, x), y)
 
 
+def _hyperbolic(ops: Ops, x: Tile, library: Callable[[Tile], Tile]) -> Tile:
+    """SLEEF overflows with `exp`, a little before the result does. That far out, a step of 1 is a factor of e."""
+    of = ops.of
+    large = of("gt", of("abs", x), 80)
+    value = library(of("select", large, of("sub", x, of("copysign", 1, x)), x))
+    return of("select", large, of("mul", value, math.e), value)
+
+
+def _inverse_hyperbolic(ops: Ops, x: Tile, library: Callable[[Tile], Tile]) -> Tile:
+    """SLEEF overflows where the square does. That far out the function is `log(2x)`: twice its value at `sqrt(x/2)`."""
+    of = ops.of
+    large = of("gt", of("abs", x), 2.0**60)
+    root = of("copysign", of("sqrt", of("mul", of("abs", x), 0.5)), x)
+    value = library(of("select", large, root, x))
+    return of("select", large, of("add", value, value), value)
+
+
+HYPERBOLIC = {"sinh": _hyperbolic, "cosh": _hyperbolic, "asinh": _inverse_hyperbolic, "acosh": _inverse_hyperbolic}
 SINGLE: dict[str, Callable[[Ops, Tile], Tile]] = {f.__name__: f for f in (fast_exp, exp, log, erf, erfinv, tanh)}
