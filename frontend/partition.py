@@ -128,6 +128,13 @@ def _save_copies_of_mutated_inputs(forward: Graph, backward: Graph, own_outputs:
             end.update_arg(0, tuple(outputs))
 
 
+def _draws_again(forward: Graph, backward: Graph) -> bool:
+    """Whether both graphs make one draw, with nothing around it to restore the generator."""
+    bare = [node for node in forward.nodes if isinstance(node.target, internals.OpOverload)]
+    drawn = {(node.name, node.target) for node in bare if draws_random(node.target)}
+    return any((node.name, node.target) in drawn for node in backward.nodes)
+
+
 def partition(joint: GraphModule, inputs: Any, **settings: Any) -> tuple[GraphModule, GraphModule]:
     mask_filled_slices(joint.graph)
     split_statistics(joint.graph)
@@ -137,6 +144,12 @@ def partition(joint: GraphModule, inputs: Any, **settings: Any) -> tuple[GraphMo
     fusible = [internals.packet(target) for target in RULES]
     cheap = [internals.packet(target) for target, rule in RULES.items() if rule.cheap]
     forward, backward = internals.min_cut_partition(joint, inputs, fusible, cheap, **settings)
+    if _draws_again(forward.graph, backward.graph):
+        # A memory budget recomputes draws too, and torch restores the generator only for those that ask for it.
+        for node in joint.graph.nodes:
+            if draws_random(node.target) and node.meta.get("partitioner_tag") != "is_backward":
+                node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
+        forward, backward = internals.min_cut_partition(joint, inputs, fusible, cheap, **settings)
     _order_compared_sums(forward.graph, backward.graph)
     _save_copies_of_mutated_inputs(forward.graph, backward.graph, settings["num_fwd_outputs"])
     return forward, backward
