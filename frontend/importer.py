@@ -37,6 +37,8 @@ _INTEGER_ARITHMETIC: dict[Any, Callable[..., Size]] = {
     torch.sym_sum: expr.total,
 }
 _SIZE_QUERIES = (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default)
+_BY_STORAGE = (aten.as_strided.default, aten.as_strided_scatter.default)
+_KEEP_STORAGE = (aten.slice_scatter, aten.select_scatter, aten.diagonal_scatter, aten.as_strided_scatter)
 
 # Ops that round their result to whatever narrow type they are given.
 _ROUNDING = {f"braze.{name}" for name in (*ELEMENTWISE, "reduce", "scan", "constant")} - {"braze.bitcast"}
@@ -69,6 +71,7 @@ class Importer:
         self.constants: list[torch.Tensor] = []
         self._numbers: dict[Value, Tensor] = {}
         self._returned = {storage(leaf) for leaf in examples(graph.graph.output_node().args)} - {None}
+        self._surrounded = _surrounded(graph)
 
     def run(self) -> Imported:
         repair_examples(self.graph)
@@ -145,6 +148,7 @@ class Importer:
         decline_if(not present or not all(isinstance(type, TensorType) for type in present))
         decline_if(len({type.device for type in present}) > 1)
         decline_if(rule.hides_alias and storage(example) in self._returned)
+        decline_if(node in self._surrounded)
         builder.device, builder.ordered = present[0].device, ORDERED in node.meta
         builder.on_gpu = (builder.device or self.device.type).startswith("cuda")
         sources: list[Value] = []
@@ -243,6 +247,21 @@ class Importer:
                 fixed[at] = result
         self.builder.append("func.return", returned, [], {})
         return fixed
+
+
+def _surrounded(graph: GraphModule) -> set[Node]:
+    """The nodes that make part of a larger storage, and each `as_strided` that may reach into the rest of it.
+
+    A rule makes only the tensor's own elements. In eager, `slice_scatter` for one copies its base's whole storage.
+    """
+    readers = {node: storage(examples(node.args[0])[0]) for node in graph.graph.nodes if node.target in _BY_STORAGE}
+    makers: dict[int | None, set[Node]] = {}
+    for node in graph.graph.nodes if readers else ():
+        if internals.packet(node.target) in _KEEP_STORAGE or node.target is aten.view.dtype:
+            (base,) = examples(node.args[0])
+            if storage(base) in makers or not internals.fills_storage(base):
+                makers[storage(node.meta["val"])] = {node, *makers.get(storage(base), ())}
+    return {node for reader, memory in readers.items() if memory in makers for node in (reader, *makers[memory])}
 
 
 def _live(ops: list[Op]) -> list[Op]:
