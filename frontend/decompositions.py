@@ -9,16 +9,18 @@ import torch
 from braze.frontend.internals import get_decompositions, suggest_memory_format, tree_leaves, tree_map_only
 from braze.frontend.rules import RULES
 
+aten = torch.ops.aten
+
 # These only move elements, or compute in f32 already.
 _AS_THEY_ARE = """
-    _chunk_cat _unsafe_masked_index _unsafe_masked_index_put_accumulate affine_grid_generator block_diag
+    _chunk_cat _unsafe_masked_index _unsafe_masked_index_put_accumulate block_diag
     channel_shuffle col2im diag_embed im2col max_unpool3d pixel_shuffle
     pixel_unshuffle rot90 trace unfold_backward hardshrink softshrink resize_as
     cudnn_batch_norm cudnn_batch_norm_backward miopen_batch_norm_backward
     _batch_norm_no_update _batch_norm_with_update_functional batch_norm_backward
     upsample_nearest1d upsample_nearest2d upsample_nearest3d
     _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d
-    upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d grid_sampler_2d
+    upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d
 """
 
 # These would round their intermediates to a narrow type, so they run in f32.
@@ -46,29 +48,71 @@ def _widened(decomposition: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def _for_floats(decomposition: Callable[..., Any]) -> Callable[..., Any]:
-    """To integers, these truncate otherwise than eager's kernels do."""
+def _for_wide_floats(decomposition: Callable[..., Any]) -> Callable[..., Any]:
+    """To other types, these round otherwise than eager's kernels do. They also refuse a negative base."""
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        dtype = kwargs.get("dtype")
-        return decomposition(*args, **kwargs) if dtype is None or dtype.is_floating_point else NotImplemented
+        wide = (kwargs.get("dtype") or torch.get_default_dtype()) in (torch.float32, torch.float64)
+        return decomposition(*args, **kwargs) if wide and all(base >= 0 for base in args[3:]) else NotImplemented
 
     return run
 
 
 def _named(names: str) -> dict[Any, Callable[..., Any]]:
-    table = get_decompositions([getattr(torch.ops.aten, name) for name in names.split()])
+    table = get_decompositions([getattr(aten, name) for name in names.split()])
     return {op: decomposition for op, decomposition in table.items() if op not in RULES}
 
 
 def _max_unpool2d(x: torch.Tensor, *args: Any) -> Any:
     """Eager's kernel for the CPU keeps channels last, and torch's decomposition does not."""
-    result = _named("max_unpool2d")[torch.ops.aten.max_unpool2d.default](x, *args)
+    result = _named("max_unpool2d")[aten.max_unpool2d.default](x, *args)
     return result.contiguous(memory_format=suggest_memory_format(x)) if x.is_cpu else result
+
+
+def _border_pad(op: Any, x: torch.Tensor, padding: list[int]) -> Any:
+    """Eager's kernels for the CPU keep channels last, and the traced ops do not."""
+    layout = suggest_memory_format(x)
+    if not x.is_cpu or x.dim() != len(padding) // 2 + 2 or layout == torch.contiguous_format or x.is_contiguous():
+        return NotImplemented
+    return op(x.contiguous(), padding).contiguous(memory_format=layout)
+
+
+def _scatter_into(op: Any, base: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """The traced result would keep an expanded base's stride of 0, where eager's has room for every element."""
+    if not _is_expanded(base) or _is_expanded(copy := base.clone()):
+        return NotImplemented
+    return op(copy, *args, **kwargs)
+
+
+def _is_expanded(x: torch.Tensor) -> bool:
+    sizes = [size for size, step in zip(x.shape, x.stride(), strict=True) if isinstance(step, int) and step == 0]
+    return any(not isinstance(size, int) or size > 1 for size in sizes)
+
+
+def _affine_grid(theta: torch.Tensor, *args: Any) -> Any:
+    """The decomposition would round each product to a narrow type, where eager has a matrix product."""
+    if theta.element_size() < 4:
+        return NotImplemented
+    return _named("affine_grid_generator")[aten.affine_grid_generator.default](theta, *args)
+
+
+def _grid_sampler(x: torch.Tensor, grid: torch.Tensor, mode: int, padding: int, *args: Any) -> Any:
+    """Unless the padding is zeros, eager reads a NaN coordinate as -1."""
+    grid = grid.masked_fill(grid.isnan(), -1) if padding else grid
+    return _named("grid_sampler_2d")[aten.grid_sampler_2d.default](x, grid, mode, padding, *args)
 
 
 @functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     widened = {op: _widened(decomposition) for op, decomposition in _named(_WIDENED).items()}
-    spaced = {op: _for_floats(decomposition) for op, decomposition in _named("linspace logspace").items()}
-    return _named(_AS_THEY_ARE) | widened | spaced | {torch.ops.aten.max_unpool2d.default: _max_unpool2d}
+    spaced = {op: _for_wide_floats(decomposition) for op, decomposition in _named("linspace logspace").items()}
+    pads = (aten.reflection_pad2d, aten.reflection_pad3d, aten.replication_pad2d, aten.replication_pad3d)
+    scatters = (aten.slice_scatter, aten.select_scatter, aten.diagonal_scatter, aten.as_strided_scatter)
+    own: dict[Any, Callable[..., Any]] = {
+        aten.max_unpool2d.default: _max_unpool2d,
+        aten.affine_grid_generator.default: _affine_grid,
+        aten.grid_sampler_2d.default: _grid_sampler,
+    }
+    own |= {op.default: functools.partial(_border_pad, op.default) for op in pads}
+    own |= {op.default: functools.partial(_scatter_into, op.default) for op in scatters}
+    return _named(_AS_THEY_ARE) | widened | spaced | own
