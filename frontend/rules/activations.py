@@ -5,7 +5,7 @@ from typing import Any
 
 from braze.dialects.types import DType
 from braze.frontend.builder import Builder, Tensor
-from braze.frontend.rules.pointwise import clamp, multiply_add
+from braze.frontend.rules.pointwise import bounded, clamp, multiply_add
 from braze.frontend.rules.promotion import elementwise
 from braze.frontend.rules.registry import rule
 from braze.frontend.rules.views import concatenate, narrow
@@ -107,7 +107,7 @@ elementwise("silu")(lambda x: x * sigmoid(x))
 elementwise("mish")(lambda x: x * _mish_gate(x))
 elementwise("celu")(lambda x, alpha=1.0: _elu(x, alpha, 1, 1 / alpha))
 elementwise("leaky_relu")(lambda x, slope=0.01: (x > 0).where(x, x * slope))
-elementwise("hardtanh")(lambda x, low=-1, high=1: clamp(x, low, high))
+rule("hardtanh", cheap=True)(lambda b, x, low=-1, high=1: bounded(b, x, low, high))
 elementwise("hardsigmoid")(lambda x: clamp(x + 3, 0, 6) * (1 / 6))
 elementwise("hardswish")(lambda x: x * clamp(x + 3, 0, 6) * (1 / 6))
 elementwise("threshold", 3)(lambda x, threshold, value: (x <= threshold).where(value, x))

@@ -9,6 +9,7 @@ from braze.dialects.tensor_ops import coordinates
 from braze.dialects.types import DType
 from braze.frontend.builder import Builder, Operand, Tensor, decline_if
 from braze.frontend.rules.pointwise import multiply_add
+from braze.frontend.rules.promotion import require_fit
 from braze.frontend.rules.registry import F, rule
 
 
@@ -31,9 +32,15 @@ def _filled(b: Builder, value: Operand) -> Tensor:
     return b.constant(value, b.out.dtype, b.out.shape)
 
 
+@factory("full full_like new_full fill.Scalar")
+def _full(b: Builder, *args: Any) -> Tensor:
+    require_fit(b.out.dtype, args[-1])
+    return _filled(b, args[-1])
+
+
 factory("zeros zeros_like new_zeros zero _efficientzerotensor")(lambda b, *_: _filled(b, 0))
 factory("ones ones_like new_ones")(lambda b, *_: _filled(b, 1))
-factory("full full_like new_full scalar_tensor fill.Scalar")(lambda b, *args: _filled(b, args[-1]))
+factory("scalar_tensor")(_filled)
 rule("fill.Tensor", cheap=True)(lambda b, x, value: _filled(b, value))
 factory("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")(lambda b, *_: b.empty())
 

@@ -13,7 +13,7 @@ from braze.dialects.types import DType, TensorType
 from braze.frontend.builder import Builder, Operand, Tensor, broadcast_shapes, decline_if, unravel
 from braze.frontend.rules.pointwise import constant_of, is_number
 from braze.frontend.rules.registry import rule
-from braze.frontend.rules.views import Index, replaced
+from braze.frontend.rules.views import Index, replaced, require_shape
 
 # What index expressions call the values of the index operands. No tensor has more dimensions than this.
 INDEX_VALUES = tuple(expr.symbol(f"v{at}") for at in range(64))
@@ -141,6 +141,7 @@ def _index(b: Builder, x: Tensor, indices: list[Tensor | None]) -> Tensor:
 def _index_put(b: Builder, x: Tensor, indices: list[Tensor | None], values: Tensor, accumulate: bool = False) -> Tensor:
     *skipped, mask = indices
     if mask is not None and mask.dtype is DType.BOOL and not any(skipped) and values.type.numel == 1:
+        require_shape(mask, x.shape[len(skipped) : len(skipped) + mask.rank])
         value = b.reshape(values, ()).to(x.dtype)
         decline_if(accumulate and x.dtype is DType.BOOL)
         return _spread(b, mask, x.shape, len(skipped)).where(x + value if accumulate else value, x)
@@ -158,7 +159,10 @@ def _scatter_along(b: Builder, x: Tensor, dim: int, indices: Tensor, values: Ope
     one_per_row = x.rank and list(indices.shape) == replaced(x.shape, x.dim(dim), 1)
     if one_per_row and constant_of(x) is not None and combine in (None, "sum") and x.dtype is not DType.BOOL:
         values = b.constant(values, x.dtype, indices.shape)
-        return b.positions(x.shape, x.dim(dim)).eq(indices.to(DType.I64)).where(x + values if combine else values, x)
+        size = x.shape[x.dim(dim)]
+        # Looking each index up among the positions is what checks its range.
+        checked = gather(b, b.positions([size], 0), [indices], INDEX_VALUES[:1], [size])
+        return b.positions(x.shape, x.dim(dim)).eq(checked).where(x + values if combine else values, x)
     return _scatter(b, x, values, [indices], *_along(x, dim), combine)
 
 

@@ -9,7 +9,7 @@ import torch
 from braze.dialects.elementwise import COMPARISONS, LIBM_BINARY, LIBM_UNARY
 from braze.dialects.types import DType
 from braze.frontend.builder import Builder, Operand, Tensor, decline_if
-from braze.frontend.rules.promotion import elementwise, promote, result_type
+from braze.frontend.rules.promotion import elementwise, promote, require_fit, result_type, term
 from braze.frontend.rules.registry import rule
 from braze.runtime.calls import TORCH_DTYPES
 
@@ -32,7 +32,7 @@ def _compare(name: str, b: Builder, x: Operand, y: Operand) -> Tensor:
 for _name in (*LIBM_UNARY, "sqrt", "rsqrt", "neg"):
     elementwise(_name)(functools.partial(_primitive, _name))
 for _name in LIBM_BINARY:
-    elementwise(_name, 2)(functools.partial(_primitive, _name))
+    elementwise(_name, 2, round_numbers=True)(functools.partial(_primitive, _name))
 for _name in ("floor", "ceil", "trunc", "round"):
     elementwise(f"{_name}.default")(functools.partial(_rounding, _name))
 for _name in COMPARISONS:
@@ -40,8 +40,8 @@ for _name in COMPARISONS:
 for _name in ("and", "or", "xor"):
     elementwise(f"bitwise_{_name} logical_{_name} __{_name}__", 2)(functools.partial(_primitive, _name))
 elementwise("bitwise_not logical_not")(functools.partial(_primitive, "not"))
-elementwise("maximum clamp_min", 2)(functools.partial(_primitive, "max"))
-elementwise("minimum clamp_max", 2)(functools.partial(_primitive, "min"))
+elementwise("maximum", 2)(functools.partial(_primitive, "max"))
+elementwise("minimum", 2)(functools.partial(_primitive, "min"))
 elementwise("fmod", 2, round_numbers=True)(functools.partial(_primitive, "rem"))
 elementwise("prims.fma", 3)(functools.partial(_primitive, "fma"))
 
@@ -64,11 +64,13 @@ def constant_of(x: Tensor) -> Any:
 def add(x: Tensor, y: Tensor, alpha: Any = 1) -> Tensor:
     if x.dtype is DType.BOOL:
         return x | y & alpha
+    x, y = term(x), term(y)
     return x + y if is_number(alpha, 1) else multiply_add(y, alpha, x)
 
 
 @elementwise("sub", 2)
 def sub(x: Tensor, y: Tensor, alpha: Any = 1) -> Tensor:
+    x, y = term(x), term(y)
     return x - y if is_number(alpha, 1) else multiply_add(y, -alpha, x)
 
 
@@ -110,7 +112,9 @@ def floor_divide(x: Tensor, y: Tensor) -> Tensor:
     quotient = _signs_differ(rest, y).where(quotient - 1, quotient)
     whole = quotient.apply("floor")
     whole = (quotient - whole > 0.5).where(whole + 1, whole)
-    return y.eq(0).where(x / y, quotient.eq(0).where(whole.apply("copysign", x / y), whole))
+    # SLEEF has no remainder where the quotient overflows.
+    endless = y.eq(0) | (abs(x / y).eq(INF) & abs(x).ne(INF))
+    return endless.where(x / y, quotient.eq(0).where(whole.apply("copysign", x / y), whole))
 
 
 @elementwise("div true_divide", 2)
@@ -120,7 +124,12 @@ def _div(x: Tensor, y: Tensor, rounding_mode: str | None = None) -> Tensor:
     if not x.dtype.is_float:
         return x.apply("truncdiv", y)
     quotient = _true_divide(x, y)
-    return quotient if rounding_mode is None else quotient.to(x.builder.out.dtype).apply("trunc")
+    if rounding_mode is None:
+        return quotient
+    # Eager rounds a narrow quotient before it truncates, unless the divisor is a number.
+    b = x.builder
+    rounds = y.dtype is b.out.dtype and (y.rank or b.on_gpu)
+    return (quotient.to(y.dtype) if rounds else quotient).apply("trunc")
 
 
 @elementwise("remainder", 2, round_numbers=True)
@@ -154,13 +163,21 @@ def _pow(x: Tensor, y: Tensor) -> Tensor:
         # A root differs from a power at -0 and -inf, and eager takes one only for a Python number.
         special = exponent in (0, 1, 2, 3, -1, -2) or (exponent in (0.5, -0.5) and not y.rank)
         return power(x, exponent) if special else x.apply("pow", y)
-    decline_if(x.dtype is DType.BOOL)
+    # Eager refuses a negative Python number here.
+    decline_if(x.dtype is DType.BOOL or (exponent is not None and exponent < 0 and not y.rank))
     if exponent is not None and exponent >= 0:
         return _integer_power(x, exponent)
     result, square = x.builder.constant(1, x.dtype), x
     for bit in range(x.dtype.bits):
         result, square = (y >> bit & 1).ne(0).where(result * square, result), square * square
     return result if x.dtype.kind == "unsigned" else ((y < 0) & abs(x).ne(1)).where(0, result)
+
+
+@elementwise("nextafter", 2)
+def _next_after(x: Tensor, y: Tensor) -> Tensor:
+    # A step in f32 would be rounded away.
+    decline_if(x.builder.out.dtype is not x.builder.out.dtype.wide)
+    return x.apply("nextafter", y)
 
 
 @elementwise("bitwise_left_shift __lshift__", 2)
@@ -184,10 +201,18 @@ def sign(x: Tensor) -> Tensor:
     return x if x.dtype is DType.BOOL else (x > 0).to(x.dtype.wide) - (x < 0).to(x.dtype.wide)
 
 
-@elementwise("clamp", 3)
 def clamp(x: Tensor, low: "Operand | None" = None, high: "Operand | None" = None) -> Tensor:
     x = x if low is None else x.apply("max", low)
     return x if high is None else x.apply("min", high)
+
+
+@rule("clamp clamp_min", cheap=True)
+def bounded(b: Builder, x: Tensor, low: "Operand | None" = None, high: "Operand | None" = None) -> Tensor:
+    require_fit(b.out.dtype.wide, low, high)
+    return clamp(*(promote(b, operand, b.out.dtype) for operand in (x, low, high)))
+
+
+rule("clamp_max", cheap=True)(lambda b, x, high: bounded(b, x, None, high))
 
 
 @elementwise("round.decimals")
@@ -224,8 +249,8 @@ def _x_log_y(log: str, x: Tensor, y: Tensor) -> Tensor:
 
 elementwise("logaddexp", 2)(functools.partial(_log_add_exp, "exp", 1.0))
 elementwise("logaddexp2", 2)(functools.partial(_log_add_exp, "exp2", 1 / math.log(2)))
-elementwise("xlogy", 2)(functools.partial(_x_log_y, "log"))
-elementwise("special_xlog1py", 2)(functools.partial(_x_log_y, "log1p"))
+elementwise("xlogy", 2, round_numbers=True)(functools.partial(_x_log_y, "log"))
+elementwise("special_xlog1py", 2, round_numbers=True)(functools.partial(_x_log_y, "log1p"))
 elementwise("fmax", 2)(lambda x, y: ((x >= y) | y.isnan()).where(x, y))
 elementwise("fmin", 2)(lambda x, y: ((x <= y) | y.isnan()).where(x, y))
 elementwise("heaviside", 2)(lambda x, at_zero: x.eq(0).where(at_zero, (x > 0).to(x.dtype)))
@@ -255,6 +280,7 @@ def _where(b: Builder, condition: Tensor, x: Operand, y: Operand) -> Tensor:
 
 @rule("masked_fill", cheap=True)
 def _masked_fill(b: Builder, x: Tensor, mask: Tensor, value: Operand) -> Tensor:
+    require_fit(x.dtype, value)
     return _where(b, mask, value, x)
 
 

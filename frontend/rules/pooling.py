@@ -194,6 +194,7 @@ def _adaptive_area(b: Builder, pooled: Sequence[Size], whole: Sequence[Size], si
 
 
 def _adaptive_pool(sides: int, b: Builder, x: Tensor, _: Any) -> Tensor:
+    decline_if(not x.dtype.is_float)
     return _adaptive_sum(b, x, sides) / _adaptive_area(b, b.out.shape, x.shape, sides)
 
 

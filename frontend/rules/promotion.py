@@ -1,13 +1,15 @@
 """Eager's type promotion, and the decorator that applies it before an elementwise rule."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from braze.dialects.types import DType, TensorType
-from braze.frontend.builder import Builder, Operand, Tensor
+from braze.frontend.builder import Builder, Operand, Tensor, decline_if
+from braze.frontend.internals import unset_fake_temporarily
 from braze.frontend.rules.registry import F, rule
 from braze.runtime.calls import TORCH_DTYPES
 
@@ -38,6 +40,27 @@ def _is_on_host(b: Builder, x: Tensor) -> bool:
     op = x.value.op
     source = op.operands[0] if op is not None and op.name == "braze.convert" else x.value
     return not x.rank and (not b.on_gpu or not isinstance(source.type, TensorType))
+
+
+def require_fit(dtype: DType, *numbers: Any) -> None:
+    """Eager refuses to fill or clamp with a number that the type cannot hold. It is left to raise its own error."""
+    high = torch.finfo(TORCH_DTYPES[dtype]).max if dtype.is_float else dtype.limits[1]
+    # An unsigned type takes negative numbers too, and wraps them.
+    low = dtype.limits[0] if dtype.kind == "signed" else -high
+    finite = [x for x in numbers if isinstance(x, int | float) and math.isfinite(x)]
+    decline_if(dtype is not DType.BOOL and not all(low <= x <= high for x in finite))
+
+
+def term(x: Tensor) -> Tensor:
+    """An operand of a sum. Eager's CPU kernels round even a number to the result's type, and its GPU kernels do not."""
+    b, op = x.builder, x.value.op
+    if b.on_gpu or x.rank or b.out.dtype is b.out.dtype.wide:
+        return x
+    if op is None or op.name != "braze.constant":
+        return x.to(b.out.dtype)
+    with unset_fake_temporarily():
+        rounded = torch.tensor(op.attrs["value"], dtype=torch.float64, device="cpu").to(TORCH_DTYPES[b.out.dtype])
+        return b.constant(rounded.item(), x.dtype)
 
 
 def promote(b: Builder, x: Any, dtype: DType, round_numbers: bool = False) -> Any:

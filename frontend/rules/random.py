@@ -7,6 +7,7 @@ from braze.dialects.types import DType
 from braze.frontend.builder import Builder, Operand, Tensor, decline_if
 from braze.frontend.rules.creation import factory
 from braze.frontend.rules.pointwise import is_number, multiply_add
+from braze.frontend.rules.promotion import require_fit
 from braze.frontend.rules.registry import rule
 
 WORD = 1 << 32
@@ -17,6 +18,7 @@ SPARE_BITS = 20
 
 def _top_bits(b: Builder, dtype: DType) -> tuple[Tensor, int]:
     """As many random bits as the significand of `dtype.wide` holds, as a float, and their number."""
+    decline_if(not dtype.is_float)
     if dtype is DType.F64:
         high, low = (b.random(b.out.shape).to(DType.I64) for _ in range(2))
         return (high << 21 | low >> 11).to(dtype), 53
@@ -42,6 +44,7 @@ def _rand(b: Builder, *_: Any) -> Tensor:
 
 @factory("uniform.default", cheap=False)
 def _uniform_between(b: Builder, x: Any, low: Any = 0.0, high: Any = 1.0) -> Tensor:
+    decline_if(isinstance(low, int | float) and isinstance(high, int | float) and low > high)
     dtype, value = b.out.dtype, _uniform(b, b.out.dtype)
     if not (is_number(low, 0) and is_number(high, 1)):
         value = multiply_add(value, high - low, low)
@@ -78,6 +81,7 @@ def _integers(b: Builder, low: Any, high: Any) -> Tensor:
     decline_if(isinstance(span, Tensor) or (isinstance(span, int) and span <= 0))
     dtype = b.out.dtype
     decline_if(dtype.is_float and dtype is not dtype.wide)
+    require_fit(dtype, low, high - 1)
     bits = span.bit_length() if isinstance(span, int) else 64
     carry: Any = None
     for _ in range(-(-(bits + SPARE_BITS) // 32)):

@@ -262,13 +262,22 @@ def _defined(b: Builder, base: Tensor) -> Tensor:
     return b.constant(0, base.dtype, base.shape) if op is not None and op.name == "braze.empty" else base
 
 
+def require_shape(x: Tensor, shape: Sequence[Size]) -> None:
+    """Tracing lets some wrong shapes through. They are left to ATen, which refuses them."""
+    decline_if(x.rank != len(shape))
+    decline_if(any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in zip(x.shape, shape, strict=True)))
+
+
 @rule("slice_scatter")
 def _slice_scatter(
-    b: Builder, base: Tensor, piece: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Size = 1
+    b: Builder, base: Tensor, piece: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1
 ) -> Tensor:
+    dim = base.dim(dim)
+    size = base.shape[dim]
+    if isinstance(size, int) and all(isinstance(bound, int | None) for bound in (start, end, step)):
+        require_shape(piece, replaced(base.shape, dim, len(range(size)[start:end:step])))
     if piece.shape == base.shape:
         return piece
-    dim = base.dim(dim)
     starts = replaced([0] * base.rank, dim, _slice_start(b, start, base.shape[dim]))
     return b.insert(
         _defined(b, base), piece, starts, replaced([1] * base.rank, dim, 1 if piece.shape[dim] == 1 else step)
@@ -277,6 +286,7 @@ def _slice_scatter(
 
 @rule("select_scatter")
 def _select_scatter(b: Builder, base: Tensor, piece: Tensor, dim: int, at: Size) -> Tensor:
+    require_shape(piece, [size for other, size in enumerate(base.shape) if other != base.dim(dim)])
     start = _select(b, [0] * piece.rank, base, dim, at)
     return b.insert(base, b.reshape(piece, replaced(base.shape, base.dim(dim), 1)), start)
 
