@@ -21,6 +21,11 @@ MODULE_ATTRS = {
 }
 
 
+def check_version(version: int, loc: Location) -> None:
+    if version > FORMAT_VERSION:
+        raise IRError(f"format version {version} is newer than {FORMAT_VERSION}: upgrade Braze", loc)
+
+
 def location(loc: ir.Location) -> Location:
     if isinstance(loc, ir.NameLoc):
         return location(loc.child_loc)._replace(origin=loc.name_str)
@@ -132,8 +137,7 @@ class Reader:
     def module(self, source: ir.Module) -> Module:
         top = self.lone_op(source.operation)
         read_attrs(top, MODULE_ATTRS)
-        if (version := top.attrs.pop("braze.version", FORMAT_VERSION)) > FORMAT_VERSION:
-            raise IRError(f"format version {version} is newer than {FORMAT_VERSION}: upgrade Braze", top.loc)
+        check_version(top.attrs.pop("braze.version", FORMAT_VERSION), top.loc)
         graphs, kernels, declared = [], {}, {}
         for op in self._block(source.operation.regions[0], {}, top.loc).ops:
             if op.name != "func.func":

@@ -11,6 +11,7 @@ from braze.dialects.writer import Writer
 # What MLIR calls the text that it is handed.
 UNNAMED = "-"
 
+_VERSION = re.compile(r"^[ \t]*module attributes \{.*?\bbraze\.version = (\d{1,18})\b", re.MULTILINE)
 _STRING = r'"(?:[^"\\]|\\.)*+"'
 _STRING_OR_LOCATION = re.compile(rf'({_STRING})| loc\((?:{_STRING}|[^()"]|\((?:{_STRING}|[^()"])*+\))*+\)')
 
@@ -56,6 +57,10 @@ def parse(text: str, filename: str = UNNAMED) -> Module:
     try:
         module = from_mlir(parse_mlir(text))
     except IRError as error:
+        # A newer file may hold ops that stop the parser before its version is read.
+        if stated := _VERSION.search(text):
+            line = text.count("\n", 0, stated.start()) + 1
+            reader.check_version(int(stated[1]), Location(filename, line, 1))
         raise IRError(error.message, named(error.location)) from None
     if filename != UNNAMED:
         for function in (module.main, *module.kernels.values()):

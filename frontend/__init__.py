@@ -1,1 +1,7 @@
 """The torch.compile entry point and the FX importer."""
+
+import torch
+
+from braze.runtime import versions
+
+versions.require("torch", torch.__version__)

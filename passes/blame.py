@@ -20,7 +20,8 @@ def _op_at_hand(error: Exception) -> Location | None:
 
 
 def blame(error: Exception, place: str, otherwise: Location = UNKNOWN) -> None:
-    if isinstance(error, MemoryError) or is_blamed(error):
+    """A lack of memory or of a package is not Braze's fault."""
+    if isinstance(error, MemoryError | ImportError) or is_blamed(error):
         return
     loc = _op_at_hand(error) or otherwise
     op = f", at {loc.origin}" if loc.origin else ""

@@ -6,6 +6,10 @@ from typing import Any
 
 import torch
 
+from braze.runtime import versions
+
+versions.require("torch", torch.__version__)
+
 _guards: Any = torch._C._dynamo.guards
 _core: Any = torch._C
 

@@ -10,6 +10,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from braze.runtime import versions
+
 # With FP fusion a multiply, a rounding and an add become one FMA, and with FTZ libdevice flushes denormals. Our loops
 # have no matrix product to pipeline.
 OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False, "num_stages": 1}
@@ -36,9 +38,10 @@ def fingerprint() -> tuple[object, ...]:
     """What a cubin depends on, beside its TTIR, its warps and its target."""
     spec = importlib.util.find_spec("triton")
     if spec is None or spec.origin is None:
-        raise TritonError("compiling for a GPU needs Triton 3.6 or later, which is not installed")
+        raise ImportError("compiling for a GPU needs Triton 3.6 or later, which is not installed")
     root = Path(spec.origin)
-    version = re.findall(r"__version__ = (\S+)", root.read_text())
+    version = "".join(re.findall(r"""__version__ = ['"](.+)['"]""", root.read_text()))
+    versions.require("triton", version)
     # Builds from source share a version.
     builds = sorted((path.name, path.stat().st_size) for path in (root.parent / "_C").glob("libtriton.*"))
     settings = sorted(item for item in os.environ.items() if re.fullmatch(r"TRITON_\w+(?<!_DIR)(?<!_HOME)", item[0]))

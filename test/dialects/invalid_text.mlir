@@ -71,6 +71,16 @@ func.func @main() {
 
 // -----
 
+// expected-error @+1 {{format version 2000 is newer than}}
+module attributes {braze.target = "sm_90", braze.version = 2000 : i64} {
+  func.func @main(%x: !braze.future) {
+    "braze.future"(%x) : (!braze.future) -> ()
+    return
+  }
+}
+
+// -----
+
 // expected-error @+1 {{format version 1000 is newer than}}
 module attributes {braze.version = 1000} {
   func.func @main() {
