@@ -19,7 +19,7 @@ BIN := $(VENV)/bin
 # The environment is installed without bytecode, so let its first import write what it needs.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint types docs
+.PHONY: demo test browser sweep lint types docs
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
@@ -27,6 +27,13 @@ demo: $(INSTALLED)
 test: $(INSTALLED)
 	$(BIN)/lit --succinct --verbose --workers $(JOBS) test
 	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses $(JOBS) --device $(DEVICE)
+
+# Needs chromium on PATH, or its path in CHROMIUM.
+browser: $(INSTALLED)
+	$(BIN)/pytest --quiet --browser -m browser --device $(DEVICE) test/frontend/test_report.py
+
+sweep: $(INSTALLED)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses $(JOBS) --sweep -m sweep --device $(DEVICE)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -38,8 +45,10 @@ types: $(INSTALLED)
 	ln -s $(abspath $(wildcard api/*.py) dialects passes runtime frontend tools) build/mypy/braze
 	$(BIN)/mypy
 
+# The plot needs the extra `docs`.
 docs: $(INSTALLED)
 	$(BIN)/python -m braze.tools.reference docs/dialect.md
+	$(BIN)/python docs/plot.py
 
 # Compiling all of torch to bytecode would take longer than the download, and little of it is imported.
 .venv/installed: pyproject.toml

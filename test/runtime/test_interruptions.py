@@ -43,7 +43,8 @@ def f(x, w):
 
 @pytest.mark.usefixtures("each_target")
 @pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
-def test_a_compile_that_is_cut_short(error, device, tmp_path, monkeypatch, request):
+@pytest.mark.parametrize("points", [2, pytest.param(100, marks=pytest.mark.sweep)])
+def test_a_compile_that_is_cut_short(error, points, device, tmp_path, monkeypatch):
     x, w = torch.randn(5, 8, device=device), torch.randn(8, 8, device=device)
 
     def attempt(at):
@@ -53,7 +54,7 @@ def test_a_compile_that_is_cut_short(error, device, tmp_path, monkeypatch, reque
 
     attempt(-1)[1]()
     count = attempt(-2)[1]()
-    for at in random.Random(error.__name__).sample(range(count * 9 // 10), 100 if request.config.option.sweep else 3):
+    for at in random.Random(error.__name__).sample(range(count * 9 // 10), points):
         compiled, run = attempt(at)
         with pytest.raises(BaseException) as caught:
             run()
