@@ -2,6 +2,7 @@
 
 import functools
 
+import pytest
 import torch
 from support import check, compile_afresh, tensors
 
@@ -34,6 +35,13 @@ def check_random(f, args, holds, grad=False):
     out = compiled(*(arg.requires_grad_(grad) for arg in args))
     assert holds((out, *torch.autograd.grad(out.sum(), args)) if grad else out)
     assert not all(map(torch.equal, tensors(out), tensors(compiled(*args)))), "samples repeat"
+
+
+def refused(f, *args, match):
+    """Eager raises an error, and so must the compiled function."""
+    for each in (f, compile_afresh(f)):
+        with pytest.raises((IndexError, RuntimeError), match=match):
+            each(*args)
 
 
 def tiled(values, device, dtype=torch.float32):

@@ -86,3 +86,86 @@ def test_output_keeps_requested_row_pitch(device):
         return pitched.copy_(x.tanh())
 
     return f, [(torch.randn(5, 9, device=device),)]
+
+
+@case()
+def test_scatter_into_expanded_base(device):
+    """A scatter into a broadcast tensor gives every element of its result a place of its own."""
+
+    def f(row, piece):
+        base = row.expand(6, 6)
+        return base.select_scatter(piece, 0, 2), base.diagonal_scatter(piece).t()[1:]
+
+    return f, [(torch.randn(6, device=device), torch.randn(6, device=device))]
+
+
+@case()
+def test_restride_after_a_view_as_integers(device):
+    """as_strided counts from the start of the storage, through a slice and a change of type."""
+
+    def f(x):
+        return (x * 2)[1:].view(torch.int32).as_strided((3,), (2,), 1) + 1
+
+    return f, [(torch.randn(5, 6, device=device),)]
+
+
+@case()
+def test_restride_reaches_around_a_scattered_slice(device):
+    """A scatter into a slice carries along the rest of the storage, where as_strided finds it."""
+
+    def f(x, row):
+        updated = (x * 2)[2:, :4].select_scatter(row, 0, 1)
+        return updated.as_strided((9,), (1,), 15) + 1
+
+    return f, [(torch.randn(6, 8, device=device), torch.randn(4, device=device))]
+
+
+@case()
+def test_update_through_a_view_of_another_type(device):
+    """Two views of one memory with different types see each other's writes."""
+
+    def f(x):
+        x.view(torch.int32).bitwise_and_(0x7FFFFFFF)
+        doubled = x * 2
+        bits = doubled.view(torch.int32)
+        doubled.add_(1)
+        return bits >> 23, bits
+
+    return f, [(torch.randn(5, 9, device=device),)]
+
+
+# Results written into arguments
+
+
+@case()
+def test_scattered_result_outlives_its_write_back(device):
+    """A result that is also copied into an argument shares no memory with it."""
+
+    def f(x, rows):
+        merged = x.slice_scatter(rows, 0, 1, 3)
+        x.copy_(merged)
+        return merged
+
+    return f, [(torch.randn(5, 9, device=device), torch.randn(2, 9, device=device))]
+
+
+@case()
+def test_foreach_update_from_rearranged_self(device):
+    """An in-place foreach op reads old values at other positions, and heeds alpha."""
+
+    def f(a, b):
+        torch._foreach_sub_([a, b], [a.flip(0), b.t() * 1], alpha=3)
+
+    return f, [(torch.randint(9, (40, 33), device=device).float(), torch.randint(9, (37, 37), device=device))]
+
+
+@case()
+def test_out_arguments(device):
+    """`out=` may name an operand, a row of another tensor, or a tensor of a wider type."""
+
+    def f(x, table, wide):
+        torch.mul(x[0], 2, out=table[1])
+        torch.add(x, table, out=wide)
+        return torch.cumsum(x, 0, out=x)
+
+    return f, [(*(torch.randn(4, 7, device=device) for _ in range(2)), torch.zeros(4, 7, device=device).double())]

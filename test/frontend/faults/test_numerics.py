@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from cases import INF, NAN, case, tiled
+from cases import INF, NAN, case, refused, tiled
 
 # NaN, infinity and signed zero
 
@@ -107,3 +107,118 @@ def test_norm_of_single_element(device):
         return torch.linalg.vector_norm(x, 6, dim=1)
 
     return f, [(tiled([4e9, -2e12, 0.5], device).unsqueeze(1),)]
+
+
+# Numbers beside narrow floats
+
+
+@case(rtol=0, atol=0)
+def test_number_that_cancels_a_narrow_float(device):
+    """A number in a sum is rounded first exactly where eager rounds it, which decides the sign of what is left."""
+
+    def f(x, offset):
+        return x - 1.7, x + offset, x.div(0.1, rounding_mode="trunc")
+
+    x = tiled([1.7, 0.3, 0.7, 7.7, -4.1], device, torch.bfloat16)
+    return f, [(x, torch.tensor(-0.3, dtype=torch.float64))]
+
+
+@case(rtol=0, atol=0)
+def test_number_compared_with_a_narrow_float(device):
+    """A number in a comparison or a remainder takes the tensor's type."""
+
+    def f(x):
+        return x == 0.3, x > 0.2, x % 1.7
+
+    return f, [(tiled([0.3, 0.2, 1.7, -3.4], device, torch.bfloat16),)]
+
+
+@case(rtol=0, atol=0)
+def test_next_narrow_float(device):
+    """nextafter takes a step of the tensor's own type."""
+
+    def f(x):
+        return x.nextafter(x + 8), x.bfloat16().nextafter(x.bfloat16() - 8)
+
+    return f, [(tiled([0.0, 1.0, -0.3, 1000.0], device, torch.float16),)]
+
+
+@case(rtol=0, atol=0)
+def test_narrow_grids(device):
+    """Evenly spaced points and sampling grids in 16 bits are eager's own."""
+
+    def f(theta):
+        points = torch.linspace(0, 1, 300, dtype=theta.dtype, device=theta.device)
+        return points, F.affine_grid(theta, (1, 1, 9, 11), align_corners=False)
+
+    return f, [(torch.randn(1, 2, 3, device=device).bfloat16(),)]
+
+
+@case(rtol=0, atol=0)
+def test_eight_bit_floats_at_their_limits(device):
+    """A cast to an 8-bit float rounds ties to even, among denormals and at the largest value too."""
+
+    def f(x):
+        return x.to(torch.float8_e4m3fn).float(), (x * 128).to(torch.float8_e5m2).float()
+
+    return f, [(tiled([1.0625, 1.1875, 2.0**-10, 3 * 2.0**-10, 448.0, -460.0, NAN], device),)]
+
+
+def test_fill_beyond_the_type_is_refused(device):
+    """A fill value that overflows the tensor's type is an error, not an infinity."""
+    refused(lambda x: x.masked_fill(x > 0, -1e9), torch.ones(9, device=device).half(), match="overflow")
+
+
+# The far ends of functions
+
+
+@case()
+def test_hyperbolic_functions_near_overflow(device):
+    """A result that f32 can hold is finite, although an exponential or a square on the way to it is not."""
+
+    def f(x, y):
+        return x.sinh(), x.cosh(), y.asinh(), y.abs().acosh()
+
+    # Too few to fill a vector, where eager's own functions overflow on a CPU.
+    return f, [(torch.tensor([89.1, -89.3, 2.0], device=device), torch.tensor([4e19, -3e38, 2.0], device=device))]
+
+
+@case()
+def test_floor_division_that_overflows(device):
+    """A quotient beyond the type's range is infinite, not NaN."""
+
+    def f(x, y):
+        return x // y
+
+    return f, [(tiled([1e30, -1e30, 7.0, INF], device), tiled([1e-20, 1e-20, 0.0, 2.0], device))]
+
+
+@case()
+def test_signs_of_zeros(device):
+    """A zero has eager's sign, which its reciprocal shows."""
+
+    def f(x):
+        return 1 / torch.stack([-x, x + 0, 0 - x, x.ceil(), x.round(), x * -1, x.abs()])
+
+    return f, [(tiled([0.0, -0.0, -0.25], device),)]
+
+
+@case()
+def test_running_statistics_with_special_values(device):
+    """Scans carry a NaN onwards, name the last of equal maxima, and survive a prefix of -inf."""
+
+    def f(x):
+        return *x.cummax(1), x.logcumsumexp(1)
+
+    rows = [[-INF, -INF, 1.0, 1.0, 0.0], [2.0, NAN, 5.0, NAN, 1.0], [0.0, INF, INF, -INF, 3.0]]
+    return f, [(torch.tensor(rows, device=device).repeat_interleave(9, 1),)]
+
+
+@case()
+def test_powers_of_a_negative_base(device):
+    """logspace takes a negative base."""
+
+    def f(x):
+        return x * torch.logspace(0, 3, 4, base=-2, device=x.device)
+
+    return f, [(torch.randn(4, device=device),)]

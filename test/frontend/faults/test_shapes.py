@@ -62,3 +62,35 @@ def test_pooling_window_depends_on_size(device):
         return F.interpolate(image, scale_factor=1.5, mode="area")
 
     return f, [(torch.randn(2, 3, h, w, device=device),) for h, w in [(10, 14), (7, 22)]]
+
+
+@case(dynamic=True)
+def test_reversed_repeats_of_a_transpose(device):
+    """Indices that count down through a division and a remainder by symbolic sizes stay in range."""
+
+    def f(x):
+        return (x.t() + 1).flatten().repeat_interleave(2).flip(0)
+
+    return f, [(torch.randn(shape, device=device),) for shape in [(3, 5), (4, 7)]]
+
+
+@case(dynamic=True)
+def test_sizes_in_negative_arithmetic(device):
+    """Floor division and remainder of sizes round down below zero, as offsets and as values."""
+
+    def f(x):
+        rows = x.size(0)
+        return x.roll(-rows // 2, 1) * ((2 - rows) // 3) + rows % -4
+
+    return f, [(torch.randn(shape, device=device),) for shape in [(3, 8), (7, 5)]]
+
+
+@case()
+def test_axes_of_a_tensor_without_any(device):
+    """A 0-d tensor acts as one element in scans, softmax, gathers and scatters, and so does a constant."""
+
+    def f(x, at):
+        scanned = torch.full((), 4, device=x.device).cumsum(0)
+        return scanned, (x * x).log_softmax(-1), x.gather(0, at), x.scatter_add(0, at, x.expand(3))
+
+    return f, [(torch.tensor(2.5, device=device), torch.zeros(3, dtype=torch.int64, device=device))]
