@@ -19,6 +19,8 @@ LOOP_UNROLL = 4
 LEAST_SHARED_OPS = 6
 # The most copies of the code that holding an axis may take.
 MOST_COPIES = 16
+# Triton's time grows faster than the square of a kernel's loads and stores: one with 541 stores took five minutes.
+MOST_ACCESSES = 128
 # The longest row to keep in registers: if it is read once, and by the number of long values that are kept.
 SINGLE_PASS_ROW = 8192
 RESIDENT_ROW = {1: 32768, 2: 16384, 3: 16384}
@@ -292,10 +294,24 @@ class Streaming:
         long = part.situation.value(part.nest.axes[fastest], part.nest) >= 2 * part.vector
         return part.vector if alone and one_index and linear and long and tiling.tile >= part.vector else 0
 
+    def _bound_copies(self, axes: list[str]) -> None:
+        """Give up the copies of one axis after another, for lanes or loop trips, until the code is small enough."""
+        part, tilings = self.part, self.tilings
+        for axis in sorted(axes, key=lambda axis: -tilings[axis].unroll):
+            copies = (math.prod(tilings[other].unroll for other in access.node.free) for access in part.accesses)
+            if tilings[axis].unroll == 1 or sum(copies) <= MOST_ACCESSES:
+                return
+            if not tilings[axis].resident:
+                tilings[axis] = replace(tilings[axis], unroll=1)
+            else:
+                tilings[axis] = Tiling(loop=True) if axis in part.ordered else Tiling(power_above(part.extents[axis]))
+
     def plan(self) -> Plan:
-        for axis in self.part.order:
-            if axis not in self.tilings:
-                self.tilings[axis] = self._tiling(axis)
+        free = [axis for axis in self.part.order if axis not in self.tilings]
+        for axis in free:
+            self.tilings[axis] = self._tiling(axis)
+        if not (self.constraints.tiles or self.constraints.unroll):
+            self._bound_copies(free)
         warps = self._warps()
         if self.split:
             self._spread(warps)

@@ -122,3 +122,14 @@ def test_long_rows_of_odd_length(dtype, device):
         )
         rtol = 2e-2 if dtype is torch.bfloat16 else 1e-5
         check(f, x, torch.randint(1003, (5,), device=device), grad=True, strict=True, rtol=rtol, atol=rtol)
+
+
+def test_copies_of_the_code_are_bounded(device):
+    """Each window of 6 x 6 would get 36 copies of every load and store."""
+
+    def f(x):
+        return [x.amax(3, keepdim=True) * scale + x.amin(2, keepdim=True) - x for scale in range(2, 8)]
+
+    x = torch.randn(2, 4, 6, 6, device=device).contiguous(memory_format=torch.channels_last)
+    (graph,) = check(f, x, strict=True).graphs
+    assert all(kernel.ttir.count("tt.store") + kernel.ttir.count("tt.load") <= 128 for kernel in graph.kernels)
