@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Collection, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 import torch
@@ -143,15 +143,23 @@ def boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
     return function
 
 
+class OpCosts(NamedTuple):
+    """Packets, such as `aten.add`. A `dear` one is neither fused nor computed again, whatever torch's own lists say."""
+
+    fusible: Collection[Any]
+    cheap: Collection[Any]
+    dear: Collection[Any]
+
+
 @contextlib.contextmanager
-def _partitioner_ops(fusible: Collection[Any], recomputable: Collection[Any]) -> Iterator[None]:
+def _partitioner_ops(costs: OpCosts) -> Iterator[None]:
     # The partitioner has no parameter for these lists. Dynamo's compile lock keeps other threads out.
     original = partitioners.get_default_op_list
     known = original()
     extended = dataclasses.replace(
         known,
-        fusible_ops=known.fusible_ops.union(fusible, recomputable),
-        recomputable_ops=known.recomputable_ops.union(recomputable),
+        fusible_ops=known.fusible_ops.union(costs.fusible, costs.cheap).difference(costs.dear),
+        recomputable_ops=known.recomputable_ops.union(costs.cheap).difference(costs.dear),
     )
     partitioners.get_default_op_list = lambda: extended
     try:
@@ -161,8 +169,8 @@ def _partitioner_ops(fusible: Collection[Any], recomputable: Collection[Any]) ->
 
 
 def min_cut_partition(
-    joint: torch.fx.GraphModule, inputs: Any, fusible: Collection[Any], recomputable: Collection[Any], **settings: Any
+    joint: torch.fx.GraphModule, inputs: Any, costs: OpCosts, **settings: Any
 ) -> tuple[torch.fx.GraphModule, torch.fx.GraphModule]:
     # Its own search for equal nodes imports all of Inductor, which adds a second to the first compile.
-    with _partitioner_ops(fusible, recomputable), functorch_config.patch(cse=False):
+    with _partitioner_ops(costs), functorch_config.patch(cse=False):
         return partitioners.min_cut_rematerialization_partition(joint, inputs, **settings)

@@ -12,7 +12,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from braze.frontend import internals
-from braze.frontend.call_kinds import draws_random
+from braze.frontend.call_kinds import draws_random, kind
 from braze.frontend.index_fill import mask_filled_slices
 from braze.frontend.rules import RULES
 from braze.frontend.statistics import NORM_STEPS, split_statistics
@@ -143,13 +143,15 @@ def partition(joint: GraphModule, inputs: Any, **settings: Any) -> tuple[GraphMo
     _recompute_activated_norms(joint.graph)
     fusible = [internals.packet(target) for target in RULES]
     cheap = [internals.packet(target) for target, rule in RULES.items() if rule.cheap]
-    forward, backward = internals.min_cut_partition(joint, inputs, fusible, cheap, **settings)
+    fallbacks = {internals.packet(node.target) for node in joint.graph.nodes if kind(node.target) == "fallback"}
+    costs = internals.OpCosts(fusible, cheap, dear=fallbacks.difference(fusible))
+    forward, backward = internals.min_cut_partition(joint, inputs, costs, **settings)
     if _draws_again(forward.graph, backward.graph):
         # A memory budget recomputes draws too, and torch restores the generator only for those that ask for it.
         for node in joint.graph.nodes:
             if draws_random(node.target) and node.meta.get("partitioner_tag") != "is_backward":
                 node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
-        forward, backward = internals.min_cut_partition(joint, inputs, fusible, cheap, **settings)
+        forward, backward = internals.min_cut_partition(joint, inputs, costs, **settings)
     _order_compared_sums(forward.graph, backward.graph)
     _save_copies_of_mutated_inputs(forward.graph, backward.graph, settings["num_fwd_outputs"])
     return forward, backward

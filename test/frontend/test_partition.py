@@ -54,3 +54,8 @@ def test_a_pairwise_matrix_is_computed_again(device, name):
     a, b = (torch.randn(96, 6, device=device, requires_grad=True) for _ in range(2))
     assert max(saved_besides_arguments(PAIRWISE[name], a, b), default=0) <= 96 * 6
     check(PAIRWISE[name], a, b, grad=True, rtol=1e-4, atol=1e-5)
+
+
+def test_a_fallback_is_not_computed_again(device):
+    report = check(lambda x: (x + x.detach().digamma()).sin(), torch.rand(50, device=device) + 1, grad=True)
+    assert [graph.fallbacks for graph in report.graphs] == [["aten.digamma.default"], []]
