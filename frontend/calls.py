@@ -15,6 +15,7 @@ from braze.frontend.builder import Builder, Tensor
 from braze.frontend.internals import tree_leaves, tree_map
 from braze.frontend.rules.promotion import DTYPE_OF
 from braze.frontend.sizes import Sizes
+from braze.frontend.storage_ops import copies_storage
 from braze.frontend.traced import is_plain, storage
 from braze.runtime import calls
 
@@ -66,7 +67,8 @@ class Calls:
             for source in node.all_input_nodes
             if isinstance(wrapped := self.env[source], Tensor | Value)
         }
-        passes_through = call_kinds.is_wait(target) or internals.mutates(target)
+        # A copy of a whole storage counts as a view, so that nothing assumes where it starts or moves it elsewhere.
+        passes_through = call_kinds.is_wait(target) or internals.mutates(target) or copies_storage(node)
 
         def shares(result: int, operand: Value) -> bool:
             memory = storage(leaves[result])

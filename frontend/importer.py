@@ -24,6 +24,7 @@ from braze.frontend.internals import tree_leaves
 from braze.frontend.locations import location
 from braze.frontend.partition import ORDERED
 from braze.frontend.rules import RULES, Rule
+from braze.frontend.storage_ops import storage_bound
 from braze.frontend.traced import examples, is_plain, repair_examples, storage
 
 aten = torch.ops.aten
@@ -37,8 +38,6 @@ _INTEGER_ARITHMETIC: dict[Any, Callable[..., Size]] = {
     torch.sym_sum: expr.total,
 }
 _SIZE_QUERIES = (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default)
-_BY_STORAGE = (aten.as_strided.default, aten.as_strided_scatter.default)
-_KEEP_STORAGE = (aten.slice_scatter, aten.select_scatter, aten.diagonal_scatter, aten.as_strided_scatter)
 
 # Ops that round their result to whatever narrow type they are given.
 _ROUNDING = {f"braze.{name}" for name in (*ELEMENTWISE, "reduce", "scan", "constant")} - {"braze.bitcast"}
@@ -71,7 +70,7 @@ class Importer:
         self.constants: list[torch.Tensor] = []
         self._numbers: dict[Value, Tensor] = {}
         self._returned = {storage(leaf) for leaf in examples(graph.graph.output_node().args)} - {None}
-        self._surrounded = _surrounded(graph)
+        self._by_storage = storage_bound(graph.graph)
 
     def run(self) -> Imported:
         repair_examples(self.graph)
@@ -148,7 +147,7 @@ class Importer:
         decline_if(not present or not all(isinstance(type, TensorType) for type in present))
         decline_if(len({type.device for type in present}) > 1)
         decline_if(rule.hides_alias and storage(example) in self._returned)
-        decline_if(node in self._surrounded)
+        decline_if(node in self._by_storage)
         builder.device, builder.ordered = present[0].device, ORDERED in node.meta
         builder.on_gpu = (builder.device or self.device.type).startswith("cuda")
         sources: list[Value] = []
@@ -247,21 +246,6 @@ class Importer:
                 fixed[at] = result
         self.builder.append("func.return", returned, [], {})
         return fixed
-
-
-def _surrounded(graph: GraphModule) -> set[Node]:
-    """The nodes that make part of a larger storage, and each `as_strided` that may reach into the rest of it.
-
-    A rule makes only the tensor's own elements. In eager, `slice_scatter` for one copies its base's whole storage.
-    """
-    readers = {node: storage(examples(node.args[0])[0]) for node in graph.graph.nodes if node.target in _BY_STORAGE}
-    makers: dict[int | None, set[Node]] = {}
-    for node in graph.graph.nodes if readers else ():
-        if internals.packet(node.target) in _KEEP_STORAGE or node.target is aten.view.dtype:
-            (base,) = examples(node.args[0])
-            if storage(base) in makers or not internals.fills_storage(base):
-                makers[storage(node.meta["val"])] = {node, *makers.get(storage(base), ())}
-    return {node for reader, memory in readers.items() if memory in makers for node in (reader, *makers[memory])}
 
 
 def _live(ops: list[Op]) -> list[Op]:

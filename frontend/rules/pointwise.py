@@ -209,6 +209,8 @@ def clamp(x: Tensor, low: "Operand | None" = None, high: "Operand | None" = None
 @rule("clamp clamp_min", cheap=True)
 def bounded(b: Builder, x: Tensor, low: "Operand | None" = None, high: "Operand | None" = None) -> Tensor:
     require_fit(b.out.dtype.wide, low, high)
+    # What a NaN does as a bound differs between eager's overloads.
+    decline_if(any(isinstance(bound, float) and math.isnan(bound) for bound in (low, high)))
     return clamp(*(promote(b, operand, b.out.dtype) for operand in (x, low, high)))
 
 

@@ -169,3 +169,24 @@ def test_out_arguments(device):
         return torch.cumsum(x, 0, out=x)
 
     return f, [(*(torch.randn(4, 7, device=device) for _ in range(2)), torch.zeros(4, 7, device=device).double())]
+
+
+@case()
+def test_restride_after_updating_a_misaligned_window(device):
+    """`as_strided` reaches the elements around an argument, after part of the argument has been written."""
+
+    def f(x):
+        x[0] = 1
+        return x.as_strided((4,), (2,)) * 1
+
+    return f, [(torch.randn(9, 6, device=device)[:, 1:5],)]
+
+
+@case()
+def test_scatter_into_overlapping_windows(device):
+    """A scatter keeps its base's strides, so a write shows in every window that holds the element."""
+
+    def f(x, row):
+        return x.unfold(0, 3, 1).select_scatter(row, 0, 2) * 2
+
+    return f, [(torch.randn(9, device=device), torch.randn(3, device=device))]

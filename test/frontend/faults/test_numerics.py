@@ -222,3 +222,9 @@ def test_powers_of_a_negative_base(device):
         return x * torch.logspace(0, 3, 4, base=-2, device=x.device)
 
     return f, [(torch.randn(4, device=device),)]
+
+
+@case()
+def test_nan_as_a_bound(device):
+    """A bound that is NaN does what it does in eager."""
+    return lambda x: (x.clamp(min=NAN), x.clamp(NAN, 1), x.clamp_max(NAN)), [(tiled([1, 2], device),)]
