@@ -16,7 +16,7 @@ from torch._functorch import config as functorch_config
 from torch._functorch._aot_autograd import autograd_cache
 from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache, BypassAOTAutogradCache
 from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompiler
-from torch._inductor.codecache import CacheBase
+from torch._inductor import codecache
 from torch._inductor.output_code import OutputCode
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor
@@ -113,7 +113,10 @@ def stored_in(cache: Cache, graph: GraphModule, inputs: Sequence[Any], options: 
         # torch's key does not say which backend made an entry.
         torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
         # This would hash all of Triton, on which no entry depends. The tag names the devices.
-        mock.patch.object(CacheBase, "get_system", dict),
+        mock.patch.object(codecache.CacheBase, "get_system", dict),
+        # These would import all of Inductor's code generators, and spell out each input for a log.
+        mock.patch.object(codecache, "init_backend_registration", lambda: None),
+        mock.patch.object(codecache.FxGraphCachePickler, "debug_lines", lambda *_: []),
         mock.patch.object(AOTAutogradCache, "iterate_over_candidates", candidates),
         mock.patch.object(AOTAutogradCache, "_write_to_local_cache", write),
     ):

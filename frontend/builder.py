@@ -6,21 +6,26 @@ Arithmetic keeps narrow floats in f32. The importer rounds a rule's result to ea
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 from braze.dialects import expr
-from braze.dialects.elementwise import COMPARISONS
+from braze.dialects.elementwise import COMPARISONS, ELEMENTWISE
 from braze.dialects.expr import Expr, Size
 from braze.dialects.facts import Facts
 from braze.dialects.graph import UNKNOWN, Op, Value
 from braze.dialects.tensor_ops import CALL, coordinates
 from braze.dialects.types import DType, TensorType, Type
+from braze.frontend.internals import saturates_e4m3
 from braze.runtime.calls import PHILOX_STATE
 
 Operand: TypeAlias = "Tensor | Size | float"
 
 # What one `braze.random` uses up of the generator's offset.
 DRAW_OFFSET = 4
+# Ops that round their result to whatever narrow type they are given.
+ROUNDING = {f"braze.{name}" for name in (*ELEMENTWISE, "reduce", "scan", "constant")} - {"braze.bitcast"}
+LARGEST_E4M3 = 448.0
 
 
 class Decline(Exception):
@@ -177,6 +182,11 @@ class Builder:
         return self.ops[-1]
 
     def pure(self, name: str, operands: Sequence[Value], type: Type, **attrs: Any) -> Tensor:
+        if isinstance(type, TensorType) and type.dtype is DType.F8E4M3 and name in ROUNDING and saturates_e4m3():
+            # In the IR, a number that is too large for this type becomes NaN.
+            wide = self.pure(name, operands, replace(type, dtype=DType.F32), **attrs)
+            bounded = wide.apply("max", -LARGEST_E4M3).apply("min", LARGEST_E4M3)
+            name, operands, attrs = "braze.convert", [bounded.value], {}
         # The text of a constant tells -0.0 from 0.0.
         key = (name, type, *operands, *(attrs.items() if name != "braze.constant" else [repr(attrs["value"])]))
         if key not in self._built:

@@ -12,13 +12,12 @@ import torch
 from torch.fx import GraphModule, Node, map_arg
 
 from braze.dialects import expr
-from braze.dialects.elementwise import ELEMENTWISE
 from braze.dialects.expr import Expr, Size
 from braze.dialects.graph import Function, Module, Op, Value
 from braze.dialects.tensor_ops import CALL
 from braze.dialects.types import OBJECT, DType, SizeType, TensorType
 from braze.frontend import call_kinds, control, internals, user_ops
-from braze.frontend.builder import Decline, Tensor, decline_if
+from braze.frontend.builder import ROUNDING, Decline, Tensor, decline_if
 from braze.frontend.calls import Calls
 from braze.frontend.internals import tree_leaves
 from braze.frontend.locations import location
@@ -38,9 +37,6 @@ _INTEGER_ARITHMETIC: dict[Any, Callable[..., Size]] = {
     torch.sym_sum: expr.total,
 }
 _SIZE_QUERIES = (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default)
-
-# Ops that round their result to whatever narrow type they are given.
-_ROUNDING = {f"braze.{name}" for name in (*ELEMENTWISE, "reduce", "scan", "constant")} - {"braze.bitcast"}
 
 
 class Imported(NamedTuple):
@@ -188,7 +184,7 @@ class Importer:
         if op is not None and x.value not in sources and op.name not in (CALL, "braze.random"):
             if x.type == type:
                 return x
-            rounds = op.name in _ROUNDING and op.name != "braze.convert" and x.dtype is type.dtype.wide
+            rounds = op.name in ROUNDING and op.name != "braze.convert" and x.dtype is type.dtype.wide
             if (rounds or x.dtype is type.dtype) and "offset" not in op.attrs:
                 return builder.pure(op.name, op.operands, type, **op.attrs)
         return builder.pure("braze.convert", [x.value], type)

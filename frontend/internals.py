@@ -71,6 +71,12 @@ def slices_count_from_storage() -> bool:
     return bool(try_use_slice(base, base[1:])[1] == 2)
 
 
+def saturates_e4m3() -> bool:
+    """Whether a number that is too large for `float8_e4m3fn` becomes its largest. In torch 2.11 it becomes NaN."""
+    with unset_fake_temporarily():
+        return not torch.tensor(1e9, dtype=torch.float32, device="cpu").to(torch.float8_e4m3fn).float().isnan()
+
+
 def triton_kernel(kernel: int, constants: int) -> tuple[Any, dict[str, Any]]:
     """A user's kernel, and its arguments that a graph cannot hold, from the numbers that stand for them."""
     return kernel_side_table.get_kernel(kernel), kernel_side_table.get_constant_args(constants)

@@ -55,6 +55,7 @@ def f(x):
 x = torch.randn(7, 2, device=sys.argv[2], requires_grad=True)
 results = [g(x) for g in (f, torch.compile(f, backend="braze", dynamic=True))]
 torch.testing.assert_close(*[(y, torch.autograd.grad(y.sum(), x)) for y in results])
+assert sys.argv[1] == "cold" or "torch._inductor.lowering" not in sys.modules
 """
 
 

@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from cases import INF, NAN, case, refused, tiled
 
+FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+
 # NaN, infinity and signed zero
 
 
@@ -228,3 +230,14 @@ def test_powers_of_a_negative_base(device):
 def test_nan_as_a_bound(device):
     """A bound that is NaN does what it does in eager."""
     return lambda x: (x.clamp(min=NAN), x.clamp(NAN, 1), x.clamp_max(NAN)), [(tiled([1, 2], device),)]
+
+
+@case(strict=True)
+def test_overflow_into_fp8(device):
+    """A number beyond an 8-bit float's range saturates or becomes NaN, as this release of torch has it."""
+
+    def f(x):
+        narrow = [source.to(dtype) for source in (x, x.half(), x.long()[:5]) for dtype in FP8]
+        return [each.float() for each in narrow]
+
+    return f, [(tiled([447, 464, 465, -480, 6e4, INF, -INF, NAN], device),)]
