@@ -40,6 +40,8 @@ KERNEL_ATTRS = {
 
 # The symbol for a program's number within its `loop.part`.
 PROGRAM = "program"
+# On a CPU, the device of scratch that each thread has to itself.
+THREAD = "thread"
 
 
 def _numbers(op: Op, values: list[Value]) -> None:

@@ -10,10 +10,11 @@ from braze.dialects.target import Cpu, Target
 from braze.dialects.types import TensorType
 from braze.passes import llvm, ttir
 from braze.passes.nest.kernel import Kernel
-from braze.passes.schedule import is_narrow, scheduled
+from braze.passes.schedule import is_narrow
 from braze.passes.schedule.part import Situation
 from braze.passes.schedule.plan import Constraints
 from braze.passes.schedule.stages import Launches, Stage, stages
+from braze.passes.schedule.write import scheduled
 
 __all__ = ["Constraints", "Variant", "Variants"]
 
@@ -87,7 +88,7 @@ class Variants:
     def lower(self, variant: Variant) -> Lowered:
         function = self._function
         if self._kernel is not None:
-            function = scheduled(function, self._kernel, variant.launches, variant.narrow, self._target)
+            function = scheduled(function, self._kernel, variant.launches, variant.narrow)
         if is_lowered(function):
             return describe(function)
         if isinstance(self._target, Cpu):

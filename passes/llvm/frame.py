@@ -6,13 +6,13 @@ from braze.dialects import expr
 from braze.dialects.definitions import named_symbols
 from braze.dialects.facts import Facts, Symbol
 from braze.dialects.graph import Function, Op, Raw, Value, walk
+from braze.dialects.loop_ops import THREAD
 from braze.dialects.target import Target
 from braze.dialects.types import DType
 from braze.passes.llvm.arithmetic import VectorArithmetic
 from braze.passes.llvm.indices import Indices
 from braze.passes.llvm.memory import offset
 from braze.passes.llvm.vectors import POINTER, Vectors, number
-from braze.passes.schedule.cpu_loops import THREAD
 from braze.passes.schedule.plan import ceil_divide
 from braze.passes.ttir.tiles import Tile, spelled
 

@@ -1,4 +1,8 @@
-"""Scheduling: from a nest of axes to launches, loops and lanes."""
+"""Scheduling: from a nest of axes to launches, loops and lanes.
+
+`stages.py` asks a planner for each part's plan and cuts the kernel into launches. `cost.py` prices them for fusion, and
+`write.py` turns them into ops. What differs by target is in `gpu/` and `cpu/`.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,16 +11,16 @@ from braze.dialects import expr
 from braze.dialects.facts import Facts, Symbol
 from braze.dialects.graph import Function, IRError, Module
 from braze.dialects.lowered import is_scheduled
-from braze.dialects.target import Cpu, Target
+from braze.dialects.target import Target
 from braze.dialects.types import TensorType
 from braze.passes.base import Pass
 from braze.passes.nest.kernel import Kernel
 from braze.passes.nest.nest import expressions
-from braze.passes.schedule import cpu_loops, write
 from braze.passes.schedule.cost import launches_us
 from braze.passes.schedule.part import Situation
 from braze.passes.schedule.plan import MOST_LANES, Constraints, Strategy
 from braze.passes.schedule.stages import Launches, stages
+from braze.passes.schedule.write import scheduled
 
 # Leaves room for a last tile that hangs over the end of an axis.
 LARGEST_NARROW = (1 << 31) - 1 - 64 * MOST_LANES
@@ -34,10 +38,6 @@ def is_narrow(kernel: Kernel, sizes: Mapping[str, int] | None) -> bool:
     indices += [expr.symbol(name) for index in indices for name in expr.symbols(index)]
     scales = (abs(scale) for index in indices for scale in expr.terms_of(index).values())
     return max(*scales, 0, *(abs(end) for index in set(indices) for end in facts.interval(index))) <= LARGEST_NARROW
-
-
-def scheduled(function: Function, kernel: Kernel, launches: Launches, narrow: bool, target: Target) -> Function:
-    return (cpu_loops if isinstance(target, Cpu) else write).scheduled(function, kernel, launches, narrow)
 
 
 def _typical(kernel: Kernel, target: Target) -> Launches:
@@ -96,4 +96,4 @@ class Schedule(Pass):
                 if kernel_us(kernel, module.target) == float("inf"):
                     raise IRError(f"kernel '{name}' has no schedule", function.loc)
                 launches = stages(kernel.nest, situation)
-                module.kernels[name] = scheduled(function, kernel, launches, situation.narrow, module.target)
+                module.kernels[name] = scheduled(function, kernel, launches, situation.narrow)

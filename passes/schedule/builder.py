@@ -33,7 +33,7 @@ class Builder:
     def pure(self, op: Op) -> Value:
         if op.name == "braze.select" and (known := op.operands[0].op) and known.name == "braze.constant":
             chosen = op.operands[1 if known.attrs["value"] else 2]
-            return chosen if chosen.type == op.result.type else self.value("braze.convert", [chosen], op.result.type)
+            return self.convert(chosen, op.result.dtype)
         key = op.name, tuple(op.operands), op.result.type, repr({**op.attrs, "name": None})
         found = self.scopes.find(key)
         if found is None and op.name == "loop.check":
@@ -48,6 +48,9 @@ class Builder:
 
     def apply(self, op: str, *args: Value) -> Value:
         return self.value(f"braze.{op}", args, result_dtype(op, [arg.dtype for arg in args]))
+
+    def convert(self, value: Value, dtype: DType) -> Value:
+        return value if value.type is dtype else self.value("braze.convert", [value], dtype)
 
     def factors(self, value: Value) -> Sequence[Value] | None:
         return value.op.operands if value.op and value.op.name == "braze.mul" else None

@@ -13,12 +13,13 @@ from braze.dialects.types import DType, TensorType, contiguous_strides
 from braze.passes.nest.axes import connected, normalized, reindexed
 from braze.passes.nest.nest import Nest, Node, reachable
 from braze.passes.schedule.accumulators import Merge, State, combine, identity, sources
-from braze.passes.schedule.cpu import CpuPlanner, staged
+from braze.passes.schedule.cpu.copies import with_copies
+from braze.passes.schedule.cpu.planner import CpuPlanner
+from braze.passes.schedule.gpu.pairwise import plan_pairwise
+from braze.passes.schedule.gpu.streaming import MOST_FINISHING, Streaming
 from braze.passes.schedule.one_pass import mergeable
-from braze.passes.schedule.pairwise import plan_pairwise
 from braze.passes.schedule.part import MOST_CASES, Part, Situation
 from braze.passes.schedule.plan import Plan, Tiling, power_above
-from braze.passes.schedule.streaming import MOST_FINISHING, Streaming
 
 # Lanes further apart than this many bytes are worth copying side by side, if they are read many times.
 SECTOR = 32
@@ -52,7 +53,8 @@ def stages(nest: Nest, situation: Situation, rounds: int = MOST_ROUNDS) -> Launc
     for stores in groups:
         for own in _vectorized(_by_cases(nest, stores), situation):
             for at, launch in enumerate(_planned(Part(own, own.stores, situation), rounds)):
-                launches += [[]] if at == len(launches) else []
+                if at == len(launches):
+                    launches.append([])
                 launches[at] += launch
     return launches
 
@@ -113,7 +115,7 @@ def _planned(part: Part, rounds: int) -> Launches:
     nest, situation = part.nest, part.situation
     if isinstance(situation.target, Cpu):
         plan = CpuPlanner(part, may_split=rounds > 0).plan()
-        stores, copies = staged(part, plan)
+        stores, copies = with_copies(part, plan)
     elif pairwise := plan_pairwise(part, may_split=rounds > 0):
         plan, (stores, copies) = pairwise, _transposed(part, pairwise)
     else:

@@ -119,14 +119,13 @@ class Streaming:
 
     def _held(self, space: frozenset[str]) -> int:
         """Elements of a space that one program holds, if it holds its inner axes whole."""
-        return math.prod(
-            self.tilings[a].block
-            if a in self.tilings
-            else self._least(a)
-            if self._is_outer(a)
-            else self.part.extents[a]
-            for a in space
-        )
+
+        def share(axis: str) -> int:
+            if axis in self.tilings:
+                return self.tilings[axis].block
+            return self._least(axis) if self._is_outer(axis) else self.part.extents[axis]
+
+        return math.prod(map(share, space))
 
     def _choose_splits(self, whole: set[str]) -> None:
         part = self.part

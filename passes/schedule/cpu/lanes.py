@@ -37,9 +37,8 @@ def _saving(part: Part, axis: str, width: int) -> float:
     for node in part.nodes:
         if axis in node.free or axis in node.axes:
             apart = node.op in APART and _stride(node, axis) not in (0, 1, -1 if node.op == "load" else 1)
-            saved += (
-                part.size(node.free.union(node.axes)) * instructions(node) * (1 - (APART[node.op] if apart else share))
-            )
+            scalar = part.size(node.free.union(node.axes)) * instructions(node)
+            saved += scalar * (1 - (APART[node.op] if apart else share))
         if node.op in ("reduce", "scan") and axis in node.axes:
             saved -= ACROSS * part.size(node.free) * (share if node.op == "scan" else 1)
     return saved
@@ -52,7 +51,8 @@ def lane_axes(part: Part, width: int) -> list[str]:
     chosen: list[str] = []
     for axis in sorted(savings, key=lambda axis: (axis not in forced, -savings[axis])):
         alone = all(space.isdisjoint(chosen) for space in part.spaces if axis in space)
-        if alone and forced.get(axis, 2 * (savings[axis] > 0)) > 1:
+        wanted = forced[axis] > 1 if axis in forced else savings[axis] > 0
+        if alone and wanted:
             chosen.append(axis)
     for axis in sorted(forced.keys() & set(part.order)):
         if forced[axis] > 1 and axis not in chosen:

@@ -5,10 +5,7 @@ from dataclasses import dataclass, replace
 
 from braze.dialects import expr
 from braze.dialects.expr import Size
-from braze.dialects.graph import Value
-from braze.dialects.types import TensorType, contiguous_strides
-from braze.passes.nest.nest import Node, reachable
-from braze.passes.schedule.cpu_lanes import lane_axes
+from braze.passes.schedule.cpu.lanes import lane_axes
 from braze.passes.schedule.part import Part
 from braze.passes.schedule.plan import Plan, Tiling, ceil_divide, power_above, power_below
 
@@ -34,8 +31,6 @@ MOST_NODES = 160
 LEAST_REUSE = 8
 # A float sum takes this many trips before it adds their total to the level above.
 CASCADE, MOST_LEVELS = 16, 4
-# Rows of a copy are padded by this many elements, or a power of two would put them all in one set of the cache.
-PADDING = 16
 
 
 @dataclass(frozen=True)
@@ -253,39 +248,3 @@ class CpuPlanner:
         if held * part.heavy[0].node.dtype.itemsize > part.situation.target.cache_bytes // 2:
             return 0
         return ceil_divide(part.extents[axis] if part.is_static(axis) else CACHED_ROW, tiling.tile) * tiling.tile
-
-
-def _read_after_writing(part: Part, plan: Plan) -> set[Node]:
-    """Loads that a result may overwrite, and that a reduction would then read again on another trip."""
-
-    def loops(node: Node) -> tuple[str, ...]:
-        return tuple(axis for axis, tiling in plan.tilings if tiling.loop and axis in node.free)
-
-    found = set()
-    for reduction in (node for node in part.accumulations if node.op == "reduce" and loops(node)):
-        loads = [node for node in reachable([reduction]) if node.op == "load"]
-        for store in part.stores:
-            if any(loops(store)[: len(loops(node))] != loops(node) for node in (reduction, *part.stores)):
-                found |= {load for load in loads if load.index == store.index}
-    return found
-
-
-def staged(part: Part, plan: Plan) -> tuple[list[Node], list[Node]]:
-    """The stores, reading copies where lanes are far apart and read often; and the stores that make those copies."""
-    nest, given, copies = part.nest, {}, []
-    lanes = {axis for axis, tiling in plan.tilings if tiling.tile > 1}
-    points = max(math.prod(nest.hint(nest.axes[axis]) for axis in space) for space in part.spaces)
-    overwritten = _read_after_writing(part, plan) if part.situation.in_place else set()
-    for access in (access for access in part.accesses if access.node.op == "load"):
-        load = access.node
-        apart = any(access.strides.get(lane, 0) > 1 for lane in lanes) and not load.checks
-        often = math.prod(nest.hint(nest.axes[axis]) for axis in load.free) * LEAST_REUSE <= points
-        if load in overwritten or (apart and often and points > POINTWISE_CHUNK):
-            axes = sorted((axis for axis, _ in plan.tilings if axis in load.free), key=lanes.__contains__)
-            shape = [nest.axes[axis] + PADDING * (axis == axes[-1]) for axis in axes]
-            buffer = Value(TensorType.dense(shape, load.dtype))
-            index = expr.dot(map(expr.symbol, axes), contiguous_strides(shape))
-            nest.loc = load.loc
-            copies.append(nest.store(buffer, index, load))
-            given[load] = nest.load(buffer, index)
-    return nest.copy(part.stores, given=given), copies

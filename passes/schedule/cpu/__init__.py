@@ -1,0 +1,1 @@
+"""How a CPU's kernels are planned, and how their loops are written."""

@@ -1,0 +1,1 @@
+"""How a GPU's kernels are planned, and how their loops are written."""

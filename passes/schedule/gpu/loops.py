@@ -1,0 +1,66 @@
+"""Writes a GPU's loops. Each has one body, which is masked unless its blocks are known to be whole."""
+
+from collections.abc import Sequence
+
+from braze.dialects import expr
+from braze.dialects.expr import Size
+from braze.dialects.graph import Value
+from braze.passes.nest.nest import Node
+from braze.passes.schedule.accumulators import Merge, identity
+from braze.passes.schedule.linearize import Linearizer, States, state_at
+
+
+class GpuLinearizer(Linearizer):
+    def walk(self, axes: Sequence[str], start: States, stores: list[Node]) -> States:
+        found, peel = super().walk(axes, start, stores), self.stage.plan.peel
+        if not peel:
+            return found
+        # The loop took only whole vectors, and left the two edges of the row.
+        (axis,) = axes
+        head, tail = self._aligned_range(axis)
+        extent = self.grid.extents[axis]
+        self.open[axis] = [self.grid.tile(axis, peel, 0, head), self.grid.tile(axis, peel, tail, extent)]
+        return self.joined(found, self.merged_lanes(self._trip(start, stores)))
+
+    def _aligned_range(self, axis: str) -> tuple[Size, Size]:
+        """The part of this program's row that is whole vectors."""
+        peel, part = self.stage.plan.peel, self.stage.part
+        index = next(access.node.index for access in part.heavy if access.strides.get(axis) == 1)
+        row = expr.substitute(index, {name: tiles[0].at for name, tiles in self.open.items()} | {axis: 0})
+        return expr.ceil_divide(row, peel) * peel - row, (row + self.grid.extents[axis]) // peel * peel - row
+
+    def loops(self, axes: Sequence[str], states: States, stores: list[Node], scans: list[Node]) -> States:
+        if not axes:
+            return self._trip(states, stores)
+        ops, grid, axis = self.ops, self.grid, axes[0]
+        counter = ops.fresh(f"{axis}_t")
+        tiling, trip = grid.tilings[axis], expr.symbol(counter)
+        if self.stage.plan.peel:
+            head, tail = self._aligned_range(axis)
+            trips = expr.ceil_divide(tail - head, tiling.block)
+            starts = [head + trip * tiling.block + copy * tiling.tile for copy in range(tiling.unroll)]
+            self.open[axis] = [grid.tile(axis, tiling.tile, start, tail) for start in starts]
+        else:
+            first, trips = grid.share(axis)
+            self.open[axis] = grid.block(axis, first + trip)
+        running = [(scan, at) for scan in scans if scan.axes == (axis,) for at in self.points(scan.free, {})]
+        start = [*states.values(), *(ops.constant(identity(s.kind, s.dtype), s.dtype) for s, _ in running)]
+        inner = {name: grid.block(name, 0)[0] for name in axes[1:]} | {name: at[0] for name, at in self.open.items()}
+        lanes = [self.lanes(node.free.union(node.axes), inner) for node, _ in states]
+        lanes += [self.lanes(scan.free - {axis}, at) for scan, at in running]
+
+        def body(carried: list[Value]) -> list[Value]:
+            totals = [self.resume(*pair, total) for pair, total in zip(running, carried[len(states) :], strict=True)]
+            return [*self.loops(axes[1:], dict(zip(states, carried, strict=False)), stores, scans).values(), *totals]
+
+        return dict(zip(states, ops.loop(counter, trips, start, lanes, body), strict=False))
+
+    def _trip(self, states: States, stores: list[Node]) -> States:
+        updated = {}
+        for node, at in states:
+            elements = self.elements(node, dict(at))
+            self.ops.loc = node.loc
+            updated[node, at] = Merge(self.ops, [state_at(states, dict(at)), *elements])[node]
+        for store in stores:
+            self.write_store(store)
+        return updated
