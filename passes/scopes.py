@@ -1,10 +1,12 @@
 """Builds ops inside nested loops, each op once and as far out as its operands allow."""
 
 import contextlib
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from braze.dialects.graph import Op, Value
+
+_EFFECTS = ("loop.check", "tt.atomic_rmw")
 
 
 @dataclass
@@ -23,7 +25,7 @@ class Scopes:
         # The scope of each value and variable. Any other is defined outside them all.
         self.depths: dict[Value | str, int] = {}
 
-    def depth(self, needs: Iterator[Value | str] | list[Value | str]) -> int:
+    def depth(self, needs: Iterable[Value | str]) -> int:
         floor = max((at for at, scope in enumerate(self.open) if scope.sealed), default=0)
         return max([floor, *(self.depths.get(need, 0) for need in needs)])
 
@@ -68,6 +70,3 @@ def without_dead(ops: list[Op], live: set[Value] | None = None) -> list[Op]:
             live.update(op.operands)
             kept.append(op)
     return kept[::-1]
-
-
-_EFFECTS = ("loop.check", "tt.atomic_rmw")

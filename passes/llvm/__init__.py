@@ -20,8 +20,9 @@ from braze.dialects.lowered import is_lowered, is_scheduled
 from braze.dialects.target import Cpu, Target
 from braze.dialects.types import DType
 from braze.passes.base import Pass
-from braze.passes.llvm.frame import BAD_INDEX, ZERO_DIVISOR, Frame, Section, is_local, symbol_names
+from braze.passes.llvm.frame import BAD_INDEX, ZERO_DIVISOR, Frame, Section, is_local
 from braze.passes.llvm.part import PartLowering
+from braze.passes.lowering.names import launch_names, symbol_names
 from braze.passes.scopes import without_dead
 
 __all__ = ["BAD_INDEX", "WORK", "ZERO_DIVISOR", "LowerToLLVM", "lowered"]
@@ -82,8 +83,7 @@ def _launch(name: str, grid: Op, kernel: Function, symbols: Mapping[str, Symbol]
 
 
 def lowered(kernel: Function, symbols: Mapping[str, Symbol], target: Target) -> Function:
-    grids = [op for op in kernel.ops if op.name == "loop.grid"]
-    names = {grid: kernel.name + (f"_step{at + 1}" if len(grids) > 1 else "") for at, grid in enumerate(grids)}
+    names = launch_names(kernel)
     ops = [op for op in kernel.ops if not is_local(op)]
     ops = [_launch(names[op], op, kernel, symbols, target) if op in names else op for op in ops]
     parameters = tuple((name, DType.I64.text) for name in symbol_names(kernel, symbols))
@@ -102,7 +102,9 @@ class LowerToLLVM(Pass):
     name = "lower-to-llvm"
 
     def run(self, module: Module) -> None:
-        for name, kernel in module.kernels.items() if isinstance(module.target, Cpu) else ():
+        if not isinstance(module.target, Cpu):
+            return
+        for name, kernel in module.kernels.items():
             if not is_scheduled(kernel):
                 raise IRError(f"kernel '{name}' is not scheduled: run --schedule first", kernel.loc)
             if not is_lowered(kernel):

@@ -1,15 +1,14 @@
-"""Elementwise ops on a CPU's vectors, where they differ from a GPU's: narrow floats, extremes, division and maths."""
+"""Elementwise ops that a CPU does in its own way: narrow floats, extremes, division and maths."""
 
 import math
 
-from braze.dialects.elementwise import LIBM_BINARY, LIBM_UNARY
 from braze.dialects.graph import Value
 from braze.dialects.target import Target
 from braze.dialects.types import DType
 from braze.passes.llvm import maths
 from braze.passes.llvm.vectors import Vectors
-from braze.passes.ttir.arithmetic import FP8_OVERFLOW, Arithmetic
-from braze.passes.ttir.tiles import Tile
+from braze.passes.lowering.arithmetic import FP8_OVERFLOW, Arithmetic
+from braze.passes.lowering.tiles import Tile
 
 NATIVE = {
     "div": "arith.divf",
@@ -32,9 +31,11 @@ def in_memory(dtype: DType) -> DType:
 
 
 class VectorArithmetic(Arithmetic):
+    tiles: Vectors
+
     def __init__(self, vectors: Vectors, target: Target) -> None:
         super().__init__(vectors)
-        self._vectors, self._target = vectors, target
+        self._target = target
         self._numbers: set[Value] = set()
         # The bits that a narrow float was read from. A copy then keeps every one, and converts nothing.
         self._bits: dict[tuple[Value, DType], Tile] = {}
@@ -50,13 +51,10 @@ class VectorArithmetic(Arithmetic):
         dtype = [arg for arg in args if isinstance(arg, Tile)][-1].dtype.wide
         return self.apply(op, *(arg if isinstance(arg, Tile) else self.constant(arg, dtype) for arg in args))
 
-    def apply(self, op: str, *args: Tile) -> Tile:
-        dtype = args[-1].dtype.wide
-        if not dtype.is_float or op == "select":
-            return super().apply(op, *args)
-        args = tuple(self.convert(arg, dtype) for arg in args)
+    def on_floats(self, op: str, *args: Tile) -> Tile:
+        dtype = args[-1].dtype
         if op in NATIVE:
-            return self._vectors.each(NATIVE[op], *args)
+            return self.tiles.each(NATIVE[op], *args)
         if op in ("max", "min"):
             return self._extreme("gt" if op == "max" else "lt", *args)
         if op in ("rsqrt", "fast_recip"):
@@ -67,9 +65,7 @@ class VectorArithmetic(Arithmetic):
             return maths.double_erfinv(self, *args)
         if op in maths.HYPERBOLIC:
             return maths.HYPERBOLIC[op](self, args[0], lambda x: self._library(op, (x,)))
-        if op in (*LIBM_UNARY, *LIBM_BINARY, "rem", "fast_exp"):
-            return self._library({"rem": "fmod", "fast_exp": "exp"}.get(op, op), args)
-        return super().apply(op, *args)
+        return self._library({"rem": "fmod", "fast_exp": "exp"}.get(op, op), args)
 
     def _extreme(self, test: str, a: Tile, b: Tile) -> Tile:
         """The instruction passes on only its second operand's NaN. `arith.maximumf` is slower, as it orders zeros."""
@@ -81,11 +77,11 @@ class VectorArithmetic(Arithmetic):
 
     def _or_nan(self, bits: Tile, x: Tile) -> Tile:
         """All ones, which is a NaN, where `x` is one. This is quicker than a select."""
-        return self.apply("or", bits, self._vectors.each("arith.extsi", self.apply("ne", x, x), to=bits.dtype))
+        return self.apply("or", bits, self.tiles.each("arith.extsi", self.apply("ne", x, x), to=bits.dtype))
 
     def _library(self, name: str, args: tuple[Tile, ...]) -> Tile:
         """Numbers take the vector function too, so that a value has the same bits wherever it is computed."""
-        vectors, dtype = self._vectors, args[0].dtype
+        vectors, dtype = self.tiles, args[0].dtype
         lanes = frozenset().union(*(arg.lanes for arg in args))
         width, native = vectors.width(lanes), self._target.vector_bytes // dtype.itemsize
         own = lanes or vectors.of_width(1)
@@ -111,6 +107,10 @@ class VectorArithmetic(Arithmetic):
         result = self.apply(op, a, self.of("select", self.apply("or", traps, negates), 1, b))
         return result if op == "rem" else self.apply("select", negates, self.apply("neg", a), result)
 
+    def multiply_high(self, a: Tile, b: Tile) -> Tile:
+        product = self.apply("mul", self.convert(a, DType.U64), self.convert(b, DType.U64))
+        return self.convert(self.of("shr", product, 32), DType.U32)
+
     def bitcast(self, tile: Tile, dtype: DType) -> Tile:
         if tile.dtype is not tile.dtype.wide:
             tile = self.encoded(tile)
@@ -118,7 +118,7 @@ class VectorArithmetic(Arithmetic):
             return self.decoded(tile._replace(dtype=in_memory(dtype)), dtype)
         if tile.dtype.is_float == dtype.is_float:
             return tile._replace(dtype=dtype)
-        return self._vectors.each("arith.bitcast", tile, to=dtype)
+        return self.tiles.each("arith.bitcast", tile, to=dtype)
 
     def convert(self, tile: Tile, to: DType) -> Tile:
         if tile.dtype is to:
@@ -126,9 +126,9 @@ class VectorArithmetic(Arithmetic):
         tile = tile._replace(dtype=tile.dtype.wide)
         converted = super().convert(tile, to)
         # To LLVM a float out of range gives poison, which a branch or an address must never see.
-        return self._vectors.each("llvm.freeze", converted) if tile.dtype.is_float and not to.is_float else converted
+        return self.tiles.each("llvm.freeze", converted) if tile.dtype.is_float and not to.is_float else converted
 
-    def _narrowed(self, tile: Tile, to: DType) -> Tile:
+    def narrowed(self, tile: Tile, to: DType) -> Tile:
         x, of = self.convert(tile, DType.F32), self.of
         if to is DType.F16:
             return self.decoded(self._half_bits(x), to)
@@ -147,12 +147,12 @@ class VectorArithmetic(Arithmetic):
         return of("copysign", size, x)._replace(dtype=to)
 
     def _half_bits(self, x: Tile) -> Tile:
-        vectors = self._vectors
+        vectors = self.tiles
         half = vectors.pure("llvm.fptrunc", [x.value], vectors.type(x.lanes, "f16"))
         return vectors.made("llvm.bitcast", [half], x.lanes, DType.U16)
 
     def _from_half(self, bits: Tile) -> Tile:
-        vectors = self._vectors
+        vectors = self.tiles
         half = vectors.pure("llvm.bitcast", [bits.value], vectors.type(bits.lanes, "f16"))
         return vectors.made("llvm.fpext", [half], bits.lanes, DType.F32)
 

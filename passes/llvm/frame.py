@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 
 from braze.dialects import expr
-from braze.dialects.definitions import named_symbols
 from braze.dialects.facts import Facts, Symbol
 from braze.dialects.graph import Function, Op, Raw, Value, walk
 from braze.dialects.loop_ops import THREAD
@@ -13,8 +12,9 @@ from braze.passes.llvm.arithmetic import VectorArithmetic
 from braze.passes.llvm.indices import Indices
 from braze.passes.llvm.memory import offset
 from braze.passes.llvm.vectors import POINTER, Vectors, number
+from braze.passes.lowering.names import symbol_names
+from braze.passes.lowering.tiles import Tile, spelled
 from braze.passes.schedule.plan import ceil_divide
-from braze.passes.ttir.tiles import Tile, spelled
 
 # The bits of a launch's result.
 BAD_INDEX, ZERO_DIVISOR = 1, 2
@@ -23,10 +23,6 @@ CACHE_LINE = 64
 
 def is_local(op: Op) -> bool:
     return op.name == "loop.scratch" and op.result.tensor.device == THREAD
-
-
-def symbol_names(kernel: Function, symbols: Mapping[str, Symbol]) -> list[str]:
-    return sorted({name for op in walk(kernel.ops) for name in named_symbols(op.attrs)} & symbols.keys())
 
 
 class Frame:

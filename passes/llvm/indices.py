@@ -9,7 +9,7 @@ from braze.dialects.facts import Facts
 from braze.dialects.types import DType
 from braze.passes.llvm.arithmetic import VectorArithmetic
 from braze.passes.llvm.vectors import Vectors
-from braze.passes.ttir.tiles import Tile
+from braze.passes.lowering.tiles import Tile
 
 
 class Indices:
@@ -34,7 +34,7 @@ class Indices:
 
     def stride(self, moving: Size) -> tuple[str, Size] | None:
         """The lane and the step, if the varying terms are just their product."""
-        for lane in expr.symbols(moving).intersection(self._vectors.order):
+        for lane in expr.symbols(moving).intersection(self._vectors.widths):
             step, rest = expr.factor_out(moving, lane)
             if rest == 0 and not self._varies(step):
                 return lane, step
@@ -58,11 +58,13 @@ class Indices:
         # A constant comes last, where it becomes an instruction's displacement.
         for monomial, scale in sorted(expr.terms_of(e).items()):
             factors = [ops.convert(self._atom(atom), dtype) for atom in monomial]
-            terms += [self._fold("mul", factors + [ops.constant(scale, dtype)] * (scale != 1))] if factors else []
-        constant = expr.terms_of(e).get((), 0)
+            if factors:
+                constant = ops.constant(scale, dtype)
+                terms.append(self._fold("mul", factors if scale == 1 else [*factors, constant]))
+        offset = expr.terms_of(e).get((), 0)
         if not terms:
-            return ops.constant(constant, dtype)
-        return ops.of("add", self._fold("add", terms), constant) if constant else self._fold("add", terms)
+            return ops.constant(offset, dtype)
+        return ops.of("add", self._fold("add", terms), offset) if offset else self._fold("add", terms)
 
     def _atom(self, atom: str) -> Tile:
         if not isinstance(atom, Atom):

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from braze.dialects.types import DType
-from braze.passes.ttir.tiles import Tile
+from braze.passes.lowering.tiles import Tile
 
 if TYPE_CHECKING:
     from braze.passes.llvm.arithmetic import VectorArithmetic as Ops

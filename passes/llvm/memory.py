@@ -10,7 +10,7 @@ from braze.dialects.types import DType
 from braze.passes.llvm.arithmetic import VectorArithmetic, in_memory
 from braze.passes.llvm.indices import Indices
 from braze.passes.llvm.vectors import POINTER, SCALAR, Vectors, array
-from braze.passes.ttir.tiles import Tile, i32, spelled
+from braze.passes.lowering.tiles import Tile, i32, spelled
 
 # How `llvm.getelementptr` marks an index that is an operand.
 DYNAMIC = array("i32", [-(1 << 31)])

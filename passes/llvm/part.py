@@ -12,9 +12,9 @@ from braze.dialects.types import DType
 from braze.passes.llvm.frame import BAD_INDEX, ZERO_DIVISOR, Frame, Section
 from braze.passes.llvm.memory import Memory
 from braze.passes.llvm.vectors import number
+from braze.passes.lowering.tiles import Tile
 from braze.passes.schedule.accumulators import combine, identity
 from braze.passes.scopes import without_dead
-from braze.passes.ttir.tiles import Tile
 
 
 def _divides(op: Op) -> bool:

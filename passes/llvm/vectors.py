@@ -5,7 +5,7 @@ from typing import Any
 
 from braze.dialects.graph import Op, Raw, Value
 from braze.dialects.types import DType
-from braze.passes.ttir.tiles import Tile, Tiles, spelled
+from braze.passes.lowering.tiles import Tile, TileBuilder, spelled
 
 POINTER = "!llvm.ptr"
 SCALAR: frozenset[str] = frozenset()
@@ -19,12 +19,12 @@ def number(value: Value, dtype: DType) -> Tile:
     return Tile(value, SCALAR, spelled(dtype.wide), dtype)
 
 
-class Vectors(Tiles):
+class Vectors(TileBuilder):
     """`callees` collects the signature of each library function that is called."""
 
     def __init__(self, lanes: dict[str, int], callees: dict[str, str]) -> None:
+        super().__init__()
         self.widths, self.callees = dict(lanes), callees
-        super().__init__(self.widths, list(lanes))
 
     def width(self, lanes: Iterable[str]) -> int:
         names = sorted(lanes)
@@ -37,7 +37,7 @@ class Vectors(Tiles):
         self.widths[str(width)] = width
         return frozenset([str(width)])
 
-    def type(self, lanes: Iterable[str], element: str, order: Sequence[str] | None = None) -> str:
+    def type(self, lanes: Iterable[str], element: str) -> str:
         return f"vector<{self.width(lanes)}x{element}>" if lanes else element
 
     def made(self, name: str, operands: Sequence[Value], lanes: frozenset[str], dtype: DType, /, **attrs: Any) -> Tile:
@@ -56,11 +56,6 @@ class Vectors(Tiles):
         return tile._replace(value=value, lanes=lanes)
 
     def each(self, name: str, *tiles: Tile, to: DType | None = None, **attrs: Any) -> Tile:
-        if name == "tt.mulhiui":
-            product = self.each("arith.muli", *(self.each("arith.extui", tile, to=DType.U64) for tile in tiles))
-            return self.each(
-                "arith.trunci", self.each("arith.shrui", product, self.scalar(32, DType.U64)), to=DType.U32
-            )
         operands, lanes = self.aligned(tiles)
         return self.made(name, operands, lanes, to or tiles[-1].dtype, **attrs)
 

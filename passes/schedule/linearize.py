@@ -153,7 +153,7 @@ class Linearizer(abc.ABC):
         if all(instance in self.values for instance in instances if instance[0] in own):
             instances = []
         variables = [name for axis in sweep.outer for name in expr.symbols(self.open[axis][0].at)]
-        depth = scopes.depth(list(variables))
+        depth = scopes.depth(variables)
         stores = [store for store in self.waiting if self.sweeps[store] == sweep]
         self.waiting = [store for store in self.waiting if store not in stores]
         outer = dict(self.open)

@@ -4,19 +4,20 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from braze.dialects import expr
-from braze.dialects.definitions import named_symbols
 from braze.dialects.expr import Size
 from braze.dialects.facts import Facts, Symbol
-from braze.dialects.graph import Block, Function, IRError, Module, Op, Raw, Value, walk
+from braze.dialects.graph import Block, Function, IRError, Module, Op, Raw, Value
 from braze.dialects.loop_ops import PROGRAM
 from braze.dialects.lowered import ALIGNMENT, is_lowered, is_scheduled
 from braze.dialects.types import DType, TensorType
 from braze.passes.base import Pass
+from braze.passes.lowering.names import launch_names, symbol_names
+from braze.passes.lowering.tiles import Tile, i32, spelled
 from braze.passes.scopes import without_dead
-from braze.passes.ttir.arithmetic import Arithmetic
+from braze.passes.ttir.arithmetic import GpuArithmetic
 from braze.passes.ttir.indices import Indices, alignment
 from braze.passes.ttir.part import PartLowering, conditional
-from braze.passes.ttir.tiles import Tile, Tiles, i32, pointer, spelled
+from braze.passes.ttir.tiles import Tiles, pointer
 
 
 class _Lowering:
@@ -25,7 +26,7 @@ class _Lowering:
         self.index = DType.I32 if kernel.attrs.get("loop.narrow") else DType.I64
         scratch = [op.result for op in kernel.ops if op.name == "loop.scratch"]
         self.values = [*kernel.args, *kernel.returned, *scratch]
-        self.names = sorted({name for op in walk(kernel.ops) for name in named_symbols(op.attrs)} & symbols.keys())
+        self.names = symbol_names(kernel, symbols)
 
     def _facts(self) -> Facts:
         return Facts(self.symbols, self.multiples)
@@ -41,7 +42,7 @@ class _Lowering:
         if len(parts) == 1:
             return PartLowering(parts[0], parameters | {PROGRAM: program}, self._facts(), self.index, warps).lower()
         tiles = Tiles({}, [])
-        ops = Arithmetic(tiles)
+        ops = GpuArithmetic(tiles)
         low, high = parts[: len(parts) // 2], parts[len(parts) // 2 :]
         sizes = Indices(tiles, self._facts(), self.index, {name: parameters[name] for name in self.names})
         middle = ops.convert(sizes.value(expr.total(part.attrs["programs"] for part in low)), DType.I32)
@@ -73,8 +74,7 @@ def lowered(
 ) -> Function:
     """`misaligned` are the arguments and results, by position, that are not at a multiple of 16 bytes."""
     lowering = _Lowering(kernel, symbols, multiples)
-    grids = [op for op in kernel.ops if op.name == "loop.grid"]
-    names = {grid: kernel.name + (f"_step{at + 1}" if len(grids) > 1 else "") for at, grid in enumerate(grids)}
+    names = launch_names(kernel)
     ops = [lowering.launch(op, names[op], misaligned) if op in names else op for op in kernel.ops]
     parameters = tuple((name, lowering.index.text) for name in lowering.names)
     return Function(kernel.name, kernel.args, ops, kernel.attrs | {"loop.parameters": parameters}, kernel.loc)

@@ -4,22 +4,23 @@ from collections.abc import Sequence
 
 from braze.dialects.graph import Block, Op, Value
 from braze.dialects.types import DType
+from braze.passes.lowering.tiles import Tile, i32
 from braze.passes.schedule.accumulators import combine
-from braze.passes.ttir.arithmetic import Arithmetic
-from braze.passes.ttir.tiles import Tile, Tiles, i32
+from braze.passes.ttir.arithmetic import GpuArithmetic
+from braze.passes.ttir.tiles import Tiles
 
 
 def exchanged(tiles: Tiles, tile: Tile, axes: Sequence[str]) -> Tile:
     """The tile along `axes` too, in a type that threads can exchange."""
     if not tile.dtype.is_float and tile.dtype.bits < 32:
-        tile = Arithmetic(tiles).convert(tile, DType.I32)
+        tile = GpuArithmetic(tiles).convert(tile, DType.I32)
     return tiles.spread(tile, tile.lanes.union(axes))
 
 
 def _combiner(kinds: Sequence[str], operands: Sequence[Tile], end: str) -> Block:
     tiles = Tiles({}, [])
     left, right = ([tile._replace(value=Value(tile.element), lanes=frozenset()) for tile in operands] for _ in range(2))
-    ops = Arithmetic(tiles)
+    ops = GpuArithmetic(tiles)
     results = [combine(ops, kind, a, b, a.dtype).value for kind, a, b in zip(kinds, left, right, strict=True)]
     return Block([tile.value for tile in (*left, *right)], [*tiles.scopes.open[0].ops, Op(end, results)])
 
@@ -30,16 +31,16 @@ def reduce(tiles: Tiles, kinds: Sequence[str], operands: Sequence[Tile], axes: S
     lanes = shape.difference(axes)
     values, present = [tile.value for tile in operands], list(tiles.order)
     # The fastest axis first, since most of it lies within each thread.
-    # With no lanes left the results are scalars, so the axes of size 1 go too.
-    for lane in [name for name in tiles.order[::-1] if name in axes] + [
-        name for name in tiles.order if name not in shape
-    ]:
-        if lane in axes or not lanes:
-            attrs = {"axis": i32(present.index(lane))}
-            present.remove(lane)
-            types = [tiles.type(shape, tile.element, present) for tile in operands]
-            op = Op("tt.reduce", values, types, attrs, regions=[_combiner(kinds, operands, "tt.reduce.return")])
-            values = tiles.scopes.add(op, tiles.scopes.depth(list(values))).results
+    reduced = [lane for lane in reversed(tiles.order) if lane in axes]
+    if not lanes:
+        # The results are scalars, so the axes of size 1 go too.
+        reduced += [lane for lane in tiles.order if lane not in shape]
+    for lane in reduced:
+        attrs = {"axis": i32(present.index(lane))}
+        present.remove(lane)
+        types = [tiles.type(shape, tile.element, present) for tile in operands]
+        op = Op("tt.reduce", values, types, attrs, regions=[_combiner(kinds, operands, "tt.reduce.return")])
+        values = tiles.scopes.add(op, tiles.scopes.depth(values)).results
     if not lanes:
         return [tile._replace(value=value, lanes=lanes) for tile, value in zip(operands, values, strict=True)]
     return [tiles.restored(value, present, lanes, tile.dtype) for tile, value in zip(operands, values, strict=True)]

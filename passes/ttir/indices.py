@@ -10,8 +10,9 @@ from braze.dialects.facts import Facts
 from braze.dialects.graph import Raw
 from braze.dialects.lowered import ALIGNMENT
 from braze.dialects.types import DType
-from braze.passes.ttir.arithmetic import Arithmetic
-from braze.passes.ttir.tiles import Tile, Tiles
+from braze.passes.lowering.tiles import Tile
+from braze.passes.ttir.arithmetic import GpuArithmetic
+from braze.passes.ttir.tiles import Tiles
 
 
 def alignment(divisor: int) -> int:
@@ -24,7 +25,7 @@ class Indices:
 
     def __init__(self, tiles: Tiles, facts: Facts, dtype: DType, variables: dict[str, Tile]) -> None:
         self.facts, self.dtype, self.variables = facts, dtype, variables
-        self._tiles, self._ops = tiles, Arithmetic(tiles)
+        self._tiles, self._ops = tiles, GpuArithmetic(tiles)
 
     def _groups(self, e: Size) -> list[Size]:
         """The terms, summed by the lanes that they vary along. The scalar part is first."""

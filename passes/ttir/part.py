@@ -11,11 +11,12 @@ from braze.dialects.graph import Block, Op, Raw, Value
 from braze.dialects.loop_ops import PROGRAM
 from braze.dialects.lowered import ALIGNMENT
 from braze.dialects.types import DType
+from braze.passes.lowering.tiles import Tile, i32, spelled
 from braze.passes.scopes import without_dead
 from braze.passes.ttir import across
-from braze.passes.ttir.arithmetic import Arithmetic
+from braze.passes.ttir.arithmetic import GpuArithmetic
 from braze.passes.ttir.indices import Indices
-from braze.passes.ttir.tiles import Tile, Tiles, i32, spelled, stored
+from braze.passes.ttir.tiles import Tiles, stored
 
 # Triton's numbers for atomic operations, memory orders, scopes and cache hints.
 ATOMIC_ADD, ATOMIC_FLOAT_ADD = 4, 5
@@ -33,7 +34,7 @@ class PartLowering:
     ) -> None:
         self._part, self._threads = part, 32 * warps
         self._tiles = tiles = Tiles(part.attrs["lanes"], part.attrs["order"])
-        self._ops = ops = Arithmetic(tiles)
+        self._ops = ops = GpuArithmetic(tiles)
         self._values = {key: tile for key, tile in parameters.items() if isinstance(key, Value)}
         # A number comes as an f64 or an i64.
         self._values |= {v: ops.convert(tile, v.dtype) for v, tile in self._values.items() if isinstance(v.type, DType)}

@@ -1,29 +1,13 @@
 """Builds TTIR values. A tile has an axis for each lane of its part, of size 1 where it does not vary."""
 
-import math
-import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from braze.dialects.graph import Op, Raw, Value
+from braze.dialects.graph import Value
 from braze.dialects.types import DType
-from braze.passes.scopes import Scopes
+from braze.passes.lowering.tiles import Tile, TileBuilder, i32, spelled
 
 _ENDS_RUNS = ("tt.load", "arith.cmpi", "arith.sitofp", "arith.uitofp")
-
-
-class Tile(NamedTuple):
-    """`element` is the TTIR type, and `dtype` says how to read it. With no lanes it is a scalar."""
-
-    value: Value
-    lanes: frozenset[str]
-    element: str
-    dtype: DType
-
-
-def spelled(dtype: DType) -> str:
-    """TTIR's integers have no sign."""
-    return dtype.text.removeprefix("u")
 
 
 def stored(dtype: DType) -> DType:
@@ -35,25 +19,10 @@ def pointer(dtype: DType) -> str:
     return f"!tt.ptr<{spelled(stored(dtype))}>"
 
 
-def i32(value: int) -> Raw:
-    return Raw(f"{value} : i32")
-
-
-def _literal(value: float, dtype: DType) -> str:
-    if dtype is DType.BOOL:
-        return "true" if value else "false"
-    if not dtype.is_float:
-        return str((int(value) + (1 << dtype.bits - 1)) % (1 << dtype.bits) - (1 << dtype.bits - 1))
-    try:
-        return "0x" + struct.pack(">d" if dtype is DType.F64 else ">f", value).hex().upper()
-    except OverflowError:
-        return _literal(math.copysign(math.inf, value), dtype)
-
-
-class Tiles:
+class Tiles(TileBuilder):
     def __init__(self, lanes: Mapping[str, int], order: Sequence[str]) -> None:
+        super().__init__()
         self.sizes, self.order = lanes, list(order)
-        self.scopes = Scopes()
         # Tiles to make again in a larger shape, where they would otherwise be broadcast to it.
         self.remakes: dict[Value, Callable[[frozenset[str]], Tile]] = {}
         # Integers computed from lanes' numbers, in which Triton may find runs of consecutive values.
@@ -66,19 +35,10 @@ class Tiles:
         return "tensor<" + "".join(f"{self.sizes[lane] if lane in lanes else 1}x" for lane in order) + element + ">"
 
     def pure(self, name: str, operands: Sequence[Value], type: str, attrs: dict[str, Any] | None = None) -> Value:
-        key = name, tuple(operands), type, repr(attrs)
-        value = (self.scopes.find(key) or self.scopes.hoist(key, Op(name, operands, [type], attrs))).result
+        value = super().pure(name, operands, type, attrs)
         if name == "tt.make_range" or (name not in _ENDS_RUNS and not self.counting.isdisjoint(operands)):
             self.counting.add(value)
         return value
-
-    def scalar(self, value: float, dtype: DType) -> Tile:
-        """An integer, an f32 or an f64."""
-        literal = _literal(value, dtype)
-        attr = Raw(literal if dtype is DType.BOOL else f"{literal} : {spelled(dtype)}")
-        return Tile(
-            self.pure("arith.constant", [], spelled(dtype), {"value": attr}), frozenset(), spelled(dtype), dtype
-        )
 
     def lane(self, name: str) -> Tile:
         size = self.sizes[name]
@@ -104,12 +64,7 @@ class Tiles:
         value = self.pure("tt.broadcast" if tile.lanes else "tt.splat", [tile.value], self.type(lanes, tile.element))
         return tile._replace(value=value, lanes=lanes)
 
-    def aligned(self, tiles: Sequence[Tile], lanes: Iterable[str] = ()) -> tuple[list[Value], frozenset[str]]:
-        every = frozenset(lanes).union(*(tile.lanes for tile in tiles))
-        return [self.spread(tile, every).value for tile in tiles], every
-
     def each(self, name: str, *tiles: Tile, to: DType | None = None, **attrs: Any) -> Tile:
-        """An elementwise op. Its result has the last operand's type, unless `to` gives one."""
         dtype = to or tiles[-1].dtype
         operands, lanes = self.aligned(tiles)
         value = self.pure(name, operands, self.type(lanes, spelled(dtype)), attrs)
