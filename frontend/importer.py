@@ -29,7 +29,10 @@ from braze.frontend.traced import examples, is_plain, repair_examples, storage
 aten = torch.ops.aten
 
 _INTEGER_ARITHMETIC: dict[Any, Callable[..., Size]] = {
-    **{op: op for op in (operator.add, operator.sub, operator.mul, operator.neg)},
+    **{op: op for op in (operator.sub, operator.neg)},
+    # torch traces some strides as one product of three sizes.
+    operator.mul: lambda *factors: expr.product(factors),
+    operator.add: lambda *terms: expr.total(terms),
     operator.floordiv: expr.floor_divide,
     operator.mod: expr.remainder,
     torch.sym_min: expr.minimum,

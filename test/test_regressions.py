@@ -115,3 +115,17 @@ def test_a_size_that_a_guard_fixes_at_one_broadcasts(device):
         return pieces[-1] - x, pieces[-1].expand_as(x) * 2, torch.cat(pieces[::-1]), pieces[-1].squeeze(0) + 1
 
     check(f, torch.randn(4, 9, device=device), then=[(torch.randn(4, 11, device=device),)], dynamic=True)
+
+
+def test_a_stride_that_is_traced_as_a_product_of_three_sizes():
+    def f(x, keep, overlapping):
+        x[..., 2].zero_()
+        kept = x[..., keep > 0]
+        x.index_copy_(3, torch.zeros(1, dtype=torch.int64), overlapping.clone())
+        return kept.copy_(kept.softmax(0))
+
+    memory = torch.randn(4096)
+    x = memory.as_strided((32, 1, 1, 1, 64), (128, 4096, 2, 2, 2))
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        args = x, torch.randn(64), memory.as_strided((32, 1, 1, 1, 64), (1, 1, 1, 1, 32))
+        check(f, *args, dynamic=True, simulate=None)

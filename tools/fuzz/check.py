@@ -18,7 +18,7 @@ from braze.runtime.simulator import Simulator
 from braze.tools.fuzz.compare import Function, Mismatch, compare_forms, compare_values, observe, significant_strides
 from braze.tools.fuzz.noise import Undefined
 from braze.tools.fuzz.program import Input, Settings, make_inputs
-from braze.tools.fuzz.torch_adapter import call_on_fakes, tracing_sizes_from_data, without_caches
+from braze.tools.fuzz.torch_adapter import LoneSelections, call_on_fakes, tracing_sizes_from_data, without_caches
 
 # A program is "invalid" if eager refuses it, and "torch's" if it goes wrong with ATen in the place of Braze too.
 Verdict = Literal["passed", "invalid", "undefined", "torch's"]
@@ -125,6 +125,16 @@ def _fails_without_braze(f: Function, calls: list[list[Input]], settings: Settin
     return False
 
 
+def _breaks_an_assumption(f: Function, calls: list[list[Input]], settings: Settings, error: Exception) -> bool:
+    """Torch traces a size that depends on data as one that never broadcasts, and leaves the backend to assert that."""
+    if not str(error).startswith("Runtime assertion failed: a size that depends on data must equal"):
+        return False
+    with LoneSelections() as watch:
+        for specs in calls:
+            observe(f, specs, settings)
+    return watch.found
+
+
 def check(f: Function, inputs: list[Input], settings: Settings) -> Verdict:
     """Raises `Mismatch`, or whatever the compile or the call raised."""
     if not _runs(f, inputs, settings):
@@ -143,7 +153,7 @@ def check(f: Function, inputs: list[Input], settings: Settings) -> Verdict:
         except Undefined:
             return "undefined"
         except Exception as error:
-            if _fails_without_braze(f, calls, settings, error):
+            if _fails_without_braze(f, calls, settings, error) or _breaks_an_assumption(f, calls, settings, error):
                 return "torch's"
             raise
     _check_text(report)

@@ -9,8 +9,20 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import config
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
-__all__ = ["TorchDispatchMode", "call_on_fakes", "tracing_sizes_from_data", "without_caches"]
+__all__ = ["LoneSelections", "TorchDispatchMode", "call_on_fakes", "tracing_sizes_from_data", "without_caches"]
+
+
+class LoneSelections(TorchDispatchMode):
+    """Notes whether a mask selects exactly one element."""
+
+    found = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.Tag.dynamic_output_shape in func.tags:
+            self.found |= any(int(x.count_nonzero()) == 1 for x in tree_leaves(args) if isinstance(x, torch.Tensor))
+        return func(*args, **(kwargs or {}))
 
 
 def call_on_fakes(f: Callable[..., Any], arguments: Sequence[torch.Tensor]) -> Any:
