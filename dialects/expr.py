@@ -12,7 +12,7 @@ import functools
 import operator
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import TypeAlias
+from typing import TypeAlias, overload
 
 Monomial: TypeAlias = tuple[str, ...]
 Terms: TypeAlias = dict[Monomial, int]
@@ -216,6 +216,8 @@ def floor_divide(a: Size, b: Size) -> Size:
     """Python's `//`. Only an empty tensor divides by zero, so any result serves there."""
     if b == 0:
         return 0
+    if isinstance(a, int) and isinstance(b, int):
+        return a // b
     quotient, rest = divide(a, b)
     if rest == 0 or (isinstance(rest, int) and isinstance(b, int)):
         return quotient
@@ -229,6 +231,10 @@ def remainder(a: Size, b: Size) -> Size:
     return rest if rest == 0 or (isinstance(rest, int) and isinstance(b, int)) else symbol(Atom("%", rest, b))
 
 
+@overload
+def ceil_divide(a: int, b: int) -> int: ...
+@overload
+def ceil_divide(a: Size, b: Size) -> Size: ...
 def ceil_divide(a: Size, b: Size) -> Size:
     return floor_divide(a + b - 1, b)
 

@@ -16,8 +16,6 @@ from braze.dialects.expr import Atom, Size, symbol
 Interval = tuple[float, float]
 
 PROOF_DEPTH = 12
-# What a size that depends on data is taken to be. It steers choices and proves nothing.
-UNKNOWN_SIZE = 1024
 
 
 @dataclass(frozen=True)
@@ -28,18 +26,6 @@ class Symbol:
     max: Size | None = None
     divisor: int = 1
     hint: int | None = None
-
-    @property
-    def typical(self) -> int:
-        """The hint, or else a value that meets all that is known. It stays below the greatest, which often leaves
-        some other size empty.
-        """
-        if self.hint is not None:
-            return self.hint
-        low = self.min if isinstance(self.min, int) else 0
-        size = min(UNKNOWN_SIZE, (low + self.max + 1) // 2) if isinstance(self.max, int) else UNKNOWN_SIZE
-        size -= size % self.divisor
-        return max(size, low + -low % self.divisor) if isinstance(self.min, int) else size
 
 
 class Facts:

@@ -160,9 +160,10 @@ class Reader:
         for op in graphs[0].ops:
             if op.name == "func.call":
                 callee = op.attrs["callee"].text[1:].strip('"')
-                op.name, op.attrs = (
-                    (CALL, dict(declared[callee])) if callee in declared else (op.name, {"callee": callee})
-                )
+                if callee in declared:
+                    op.name, op.attrs = CALL, dict(declared[callee])
+                else:
+                    op.attrs = {"callee": callee}
         return Module(graphs[0], kernels, _symbols(top), _target(top), top.attrs)
 
 

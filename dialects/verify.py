@@ -70,8 +70,8 @@ def _verify_kernel(kernel: Function, symbols: frozenset[str]) -> None:
     outputs = [op.result for op in kernel.ops if op.name == "loop.output"]
     require(kernel.ops[-1], kernel.returned == outputs, "must return the kernel's outputs, in order")
     axes = frozenset(kernel.attrs.get("loop.axes", ()))
-    for name in sorted(axes & symbols):
-        raise IRError(f"'{name}' is both an axis and a symbol", kernel.loc)
+    if both := axes & symbols:
+        raise IRError(f"'{min(both)}' is both an axis and a symbol", kernel.loc)
     body = [op for op in kernel.ops if op.name not in _KERNEL_FRAME]
     _verify_body(body, symbols | axes, axes, scheduled=False)
     for grid in (op for op in kernel.ops if op.name == "loop.grid"):

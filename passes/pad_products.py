@@ -9,7 +9,7 @@ from braze.dialects.graph import Location, Module, Op, Value
 from braze.dialects.tensor_ops import CALL, coordinates
 from braze.dialects.types import TensorType
 from braze.passes.base import Pass
-from braze.passes.nest.nest import hint
+from braze.passes.typical import hint
 
 # The letters of each operand's last dimensions, and then the result's.
 PRODUCTS = {"aten.mm.default": ("mk", "kn", "mn"), "aten.addmm.default": ("mn", "mk", "kn", "mn")}

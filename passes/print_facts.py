@@ -10,7 +10,7 @@ from braze.passes.base import Pass
 
 @dataclass(frozen=True)
 class PrintFacts(Pass):
-    """Marks each `braze.integer` with the divisor and the range that can be proved of it.
+    """Mark each `braze.integer` with the divisor and the range that can be proved of it.
 
     A bound that is not proved is left out. No other pass reads the marks. With `s0` at least 1:
 

@@ -22,8 +22,9 @@ from braze.passes.host import AssignStreams
 from braze.passes.host.aliasing import written_inputs
 from braze.passes.host.capture import Costs, obstacle
 from braze.passes.host.checker import Meaning
-from braze.passes.host.footprint import footprint, typical_sizes
+from braze.passes.host.footprint import footprint
 from braze.passes.host.seed import load_seeds, seed_calls
+from braze.passes.typical import typical_sizes
 from braze.passes.variants import Constraints
 from braze.runtime.admission import check_apart, check_kinds
 from braze.runtime.device import Kernel

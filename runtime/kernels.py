@@ -16,7 +16,7 @@ from braze.dialects.lowered import ALIGNMENT, Lowered, is_scheduled
 from braze.dialects.target import Cpu, Target
 from braze.dialects.types import DType, TensorType
 from braze.passes.blame import blame, is_blamed
-from braze.passes.host.footprint import typical_sizes
+from braze.passes.typical import typical_sizes
 from braze.passes.variants import Constraints, Variant, Variants
 from braze.runtime import autotune, binaries, reproducer, timing
 from braze.runtime.cache import Cache

@@ -32,7 +32,7 @@ class Window(NamedTuple):
     @property
     def overlap(self) -> int:
         """The most windows that cover one input."""
-        return -(-self.span // self.stride)
+        return expr.ceil_divide(self.span, self.stride)
 
 
 def _windows(sides: int, size: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1) -> list[Window]:

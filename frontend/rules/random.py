@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from braze.dialects.expr import ceil_divide
 from braze.dialects.types import DType
 from braze.frontend.builder import Builder, Operand, Tensor, decline_if
 from braze.frontend.rules.creation import factory
@@ -84,7 +85,7 @@ def _integers(b: Builder, low: Any, high: Any) -> Tensor:
     require_fit(dtype, low, high - 1)
     bits = span.bit_length() if isinstance(span, int) else 64
     carry: Any = None
-    for _ in range(-(-(bits + SPARE_BITS) // 32)):
+    for _ in range(ceil_divide(bits + SPARE_BITS, 32)):
         word = b.random(b.out.shape).to(DType.U64)
         if bits <= 32:
             carry = (word * span if carry is None else word * span + carry) >> 32

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from braze.dialects import expr
 from braze.dialects.expr import Size
-from braze.passes.nest.nest import Nest
+from braze.passes.nest.nest import Nest, scanned_axes
 
 
 @dataclass
@@ -29,7 +29,7 @@ class Alignment:
     def apart(first: Nest, second: Nest) -> Alignment:
         alignment = Alignment()
         for side, nest in enumerate((first, second)):
-            scanned = {name for node in nest.nodes() if node.op == "scan" for name in node.axes}
+            scanned = scanned_axes(nest.nodes())
             for name, extent in nest.axes.items():
                 new = alignment._axis(extent, frozenset([side]))
                 alignment.maps[side][name] = expr.symbol(new)

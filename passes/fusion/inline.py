@@ -162,7 +162,7 @@ class Inliner:
         return checks
 
     def _indexed(self, op: Op, index: Index, checks: Sequence[Node]) -> Index:
-        return self._mapped(op.attrs["index"], index, [expr.symbol(check.value) for check in checks])
+        return self._mapped(op.attrs["index"], index, [expr.symbol(check.name) for check in checks])
 
     def _gather(self, op: Op, index: Index, mask: Mask) -> Rule:
         nest = self.nest
@@ -182,8 +182,11 @@ class Inliner:
         for at, start, step, size, whole in window:
             inner.append(simplify((at - start) // step))
             if size != whole:
-                conditions += [at - start] * (start != 0) + [-((at - start) % step)]
-                conditions += [start + step * size - 1 - at] * (start + step * size != whole)
+                conditions.append(-((at - start) % step))
+                if start != 0:
+                    conditions.append(at - start)
+                if start + step * size != whole:
+                    conditions.append(start + step * size - 1 - at)
         inside = self.nest.simplify_mask(conditions)
         if 0 in piece.tensor.shape or any(self.nest.facts.nonnegative(-term - 1) for term in inside):
             return (yield base, index, mask)

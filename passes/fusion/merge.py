@@ -65,7 +65,7 @@ def _compares_sums_across_rows(nest: Nest) -> bool:
             inner
             for inner in reachable(outer.args)
             if inner.op == "reduce" and inner.kind in ROUNDED and inner.dtype.is_float
-            if not inner.value and not inner.free.isdisjoint(outer.axes)
+            if not inner.ordered and not inner.free.isdisjoint(outer.axes)
         }
         for comparison in comparisons if sums else ():
             beside = reachable([comparison], stop={outer}.__contains__)

@@ -84,14 +84,15 @@ class Program:
     def linked(self) -> Iterable[Step]:
         """The steps in order. Each gets its dependences just before it is yielded, so merges see no later step."""
         known = frozenset().union(*(type_symbols(arg.type) for arg in self.module.main.args))
-        effect: Value | Step | None = None
+        effect: Step | None = None
         sizes: list[Step] = []
         for step in list(self.steps):
             sources = [self.writers[value] for value in step.operands if value in self.writers] + sizes
             # Sizes that depend on data, and assertions about them, must precede all that may rely on them.
             named = frozenset().union(*(type_symbols(value.type) for value in step.results))
             if step.op is not None and step.op.attrs.get("effect"):
-                sources += [effect] if isinstance(effect, Step) else []
+                if effect is not None:
+                    sources.append(effect)
                 effect = step
                 sizes = [step] if sizes else sizes
             if step.op is not None and not named <= known:

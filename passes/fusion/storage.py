@@ -9,10 +9,11 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 from braze.dialects.elementwise import COMPARISONS, ELEMENTWISE
+from braze.dialects.facts import Facts
 from braze.dialects.graph import Module, Op, Value
 from braze.dialects.tensor_ops import insert_steps
 from braze.dialects.types import TensorType
-from braze.passes.nest.nest import Nest, hint
+from braze.passes.typical import hint
 
 COMPUTED = {
     f"braze.{name}"
@@ -57,7 +58,7 @@ class Storage:
 
     def __init__(self, module: Module) -> None:
         self._symbols = module.symbols
-        self._nest = Nest(module.symbols)
+        self._facts = Facts(module.symbols)
         self._users: dict[Value, list[Op]] = defaultdict(list)
         ops = module.main.ops
         for op in ops:
@@ -117,7 +118,7 @@ class Storage:
 
     def _precedes(self, first: Op, second: Op, dim: int) -> bool:
         last = first.attrs["starts"][dim] + insert_steps(first)[dim] * (first.operands[1].tensor.shape[dim] - 1)
-        return self._nest.facts.nonnegative(second.attrs["starts"][dim] - last - 1)
+        return self._facts.nonnegative(second.attrs["starts"][dim] - last - 1)
 
     def _shared(self, ops: list[Op]) -> dict[Value, bool]:
         """Values that several kernels need, or that one reads at many indices (mapped to True)."""

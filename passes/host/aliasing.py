@@ -46,6 +46,13 @@ def initial_operands(module: Module, op: Op) -> dict[int, int]:
     return {at: kernel.args.index(output.operands[0]) for at, output in outputs if output and output.operands}
 
 
+def read_operands(op: Op) -> list[Value]:
+    """The operands whose contents an op of a graph reads. An assignment writes its input, and a view reads nothing."""
+    if op.name == "braze.view":
+        return []
+    return op.operands[1:] if op.name == "braze.assign" else op.operands
+
+
 def written_operands(module: Module, op: Op) -> list[Value]:
     """The operands that an op of a host program writes."""
     if op.name == "host.launch":
@@ -133,7 +140,7 @@ class Overwrites:
         for argument in read:
             key = name, argument, result
             if key not in self._allowed:
-                self._allowed[key] = not is_scheduled(kernel) and may_overwrite(kernel, argument, result)
+                self._allowed[key] = may_overwrite(kernel, argument, result)
             if not (sharing[argument] and self._allowed[key]):
                 return False
         if read:

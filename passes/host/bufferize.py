@@ -10,7 +10,7 @@ from braze.dialects.host_ops import VALUE, is_bufferized, layout_of
 from braze.dialects.tensor_ops import CALL
 from braze.dialects.types import SizeType, TensorType
 from braze.passes.base import Pass
-from braze.passes.host.aliasing import Aliasing, Overwrites, Place, initial_operands
+from braze.passes.host.aliasing import Aliasing, Overwrites, Place, initial_operands, read_operands
 from braze.passes.host.footprint import Sizes
 from braze.passes.nest import copy_kernel
 
@@ -20,7 +20,7 @@ OUT_FORMS = frozenset(f"aten.{name}.default" for name in ("mm", "addmm", "bmm", 
 
 @dataclass(frozen=True)
 class Bufferize(Pass):
-    """Turns a fused graph into a host program.
+    """Turn a fused graph into a host program.
 
     A result that starts as an operand takes the operand's buffer if the old value is dead, and a copy otherwise. A
     value that is assigned to an input is computed straight into it, if nothing reads the input's old value later.
@@ -74,8 +74,7 @@ class _Bufferizer:
         self.places: dict[Value, Place] = {}
         self.last_read: dict[Value, int] = defaultdict(lambda: -1)
         for at, op in enumerate(module.main.ops[:-1]):
-            # An assignment writes its input, and a view reads nothing.
-            for value in {"braze.assign": op.operands[1:], "braze.view": []}.get(op.name, op.operands):
+            for value in read_operands(op):
                 self.last_read.update(dict.fromkeys(self.aliasing.owners[value], at))
 
     def run(self) -> list[Op]:

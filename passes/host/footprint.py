@@ -10,11 +10,7 @@ from braze.dialects.graph import Module, Value
 from braze.dialects.host_ops import type_of
 from braze.dialects.types import TensorType, Type
 from braze.passes.host.aliasing import Aliasing
-
-
-def typical_sizes(module: Module) -> dict[str, int]:
-    """A value for each symbol that meets all that is known of it."""
-    return {name: known.typical for name, known in module.symbols.items()}
+from braze.passes.typical import typical_sizes
 
 
 class Sizes:

@@ -9,14 +9,14 @@ from braze.dialects.host_ops import is_bufferized
 from braze.dialects.tensor_ops import CALL
 from braze.dialects.types import type_symbols
 from braze.passes.base import Pass
-from braze.passes.host.aliasing import Aliasing, initial_operands, is_foreign
+from braze.passes.host.aliasing import Aliasing, initial_operands, is_foreign, read_operands
 from braze.passes.host.bufferize import destinations
 from braze.passes.host.footprint import Sizes
 
 
 @dataclass(frozen=True)
 class OrderLaunches(Pass):
-    """Moves the readers of a value before the step that would overwrite it, then tries to lower the peak.
+    """Move the readers of a value before the step that would overwrite it, then try to lower the peak.
 
     Two orders compete with the given one. Both run a step as soon as it frees as much as it takes, and the second
     also delays each step until another needs it. The given order wins a tie.
@@ -48,7 +48,7 @@ class _Steps:
         readers: dict[Value, list[int]] = defaultdict(list)
         self.reads: list[list[Value]] = []
         for at, op in enumerate(self.ops):
-            operands = {"braze.assign": op.operands[1:], "braze.view": []}.get(op.name, op.operands)
+            operands = read_operands(op)
             self.reads.append(list(dict.fromkeys(owner for value in operands for owner in aliasing.owners[value])))
             for owner in self.reads[at]:
                 readers[owner].append(at)

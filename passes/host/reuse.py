@@ -10,7 +10,7 @@ from braze.dialects.types import TensorType
 from braze.passes.base import Pass
 from braze.passes.host.aliasing import Aliasing, Overwrites, Place
 from braze.passes.host.footprint import Sizes
-from braze.passes.host.streams import Timeline
+from braze.passes.host.timeline import Timeline
 
 # How many ops a dead buffer waits for a tenant. Past that the allocator does as well, and the search stays linear.
 WINDOW = 128
@@ -20,7 +20,7 @@ SLACK = 2
 
 @dataclass(frozen=True)
 class ReuseBuffers(Pass):
-    """Plans memory from liveness.
+    """Plan memory from liveness.
 
     First, a kernel's result overwrites an argument that dies there, if the kernel allows it. Then an allocation takes
     a dead buffer, unless holding that buffer meanwhile would raise the peak. Whatever is left is released. Across

@@ -1,4 +1,4 @@
-"""Spreads independent steps over streams, and tells which steps the events then put in order."""
+"""Spreads independent steps over streams, with events where one needs another."""
 
 import functools
 import itertools
@@ -6,11 +6,12 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from braze.dialects.graph import Module, Op, Value
-from braze.dialects.host_ops import MOST_STREAMS, is_bufferized, stream_count, stream_of
+from braze.dialects.host_ops import MOST_STREAMS, is_bufferized, stream_count
 from braze.dialects.target import Cpu
 from braze.passes.base import Pass
 from braze.passes.host.aliasing import Aliasing, written_operands
 from braze.passes.host.capture import Costs, is_step, obstacle
+from braze.passes.host.timeline import Clock, merged
 from braze.passes.schedule import estimate_us
 
 # What a library's kernel takes however little it does, and what an event between two streams adds. On an H200, eight
@@ -24,17 +25,10 @@ BRANCHED_STEP_US = 0.5
 # Streams must save this part of the time, since they hold more memory.
 LEAST_GAIN = 0.1
 
-# For each stream, the position of its latest op that is known to have finished.
-Clock = dict[int, int]
-
-
-def _merged(a: Clock, b: Clock) -> Clock:
-    return {stream: max(a.get(stream, -1), b.get(stream, -1)) for stream in a.keys() | b.keys()}
-
 
 @dataclass(frozen=True)
 class AssignStreams(Pass):
-    """Puts steps that do not depend on each other on up to `streams` streams, where the cost model expects a gain.
+    """Put steps that do not depend on each other on up to `streams` streams, where the cost model expects a gain.
 
     Stream 0 is the caller's. The others fork from it and join it, and a wait that other waits imply is left out. The
     host is too slow to keep two streams busy, so only a program that will be replayed gains. With `replayed`, that is
@@ -129,7 +123,7 @@ def _waits(needs: dict[int, set[int]], streams: dict[int, int], end: int) -> dic
         for other in sorted(earlier | {-1}, reverse=True):
             if clock.get(streams[other], -2) < other:
                 waits[at].append(other)
-                clock = _merged(clock, clocks[other])
+                clock = merged(clock, clocks[other])
         clocks[at] = latest[streams[at]] = {**clock, streams[at]: at}
     return waits
 
@@ -169,31 +163,3 @@ def _rewrite(ops: list[Op], needs: dict[int, set[int]], streams: dict[int, int])
         if at in events:
             rewritten.append(Op("host.record", attrs={"event": events[at], **stream}, loc=op.loc))
     return rewritten
-
-
-class Timeline:
-    """Which ops of a host program are sure to have finished when another starts. Ops are named by position."""
-
-    def __init__(self, ops: list[Op]) -> None:
-        self._streams = list(map(stream_of, ops))
-        self._clocks: list[Clock] = []
-        latest: dict[int, Clock] = defaultdict(dict)
-        events: dict[int, Clock] = {}
-        for at, (op, stream) in enumerate(zip(ops, self._streams, strict=True)):
-            clock = {**latest[stream], stream: at}
-            if op.name == "host.wait":
-                clock = _merged(clock, events[op.attrs["event"]])
-            elif op.name == "host.record":
-                events[op.attrs["event"]] = clock
-            latest[stream] = clock
-            self._clocks.append(clock)
-
-    def follows(self, at: int, others: list[int]) -> bool:
-        return all(self._clocks[at].get(self._streams[other], -1) >= other for other in others)
-
-    def settled(self, stream: int, others: list[int], start: int) -> int | None:
-        """The first position from `start` on after which the stream is past all the others, if there is one."""
-        if all(self._streams[other] == stream for other in others):
-            return start
-        own = (at for at in range(max(others), len(self._streams)) if self._streams[at] == stream)
-        return next((max(start, at) for at in own if self.follows(at, others)), None)

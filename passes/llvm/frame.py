@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from braze.dialects import expr
+from braze.dialects.expr import ceil_divide
 from braze.dialects.facts import Facts, Symbol
 from braze.dialects.graph import Function, Op, Raw, Value, walk
 from braze.dialects.loop_ops import THREAD
@@ -14,7 +15,6 @@ from braze.passes.llvm.memory import offset
 from braze.passes.llvm.vectors import POINTER, Vectors, number
 from braze.passes.lowering.names import symbol_names
 from braze.passes.lowering.tiles import Tile, spelled
-from braze.passes.schedule.plan import ceil_divide
 
 # The bits of a launch's result.
 BAD_INDEX, ZERO_DIVISOR = 1, 2

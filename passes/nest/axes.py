@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 from braze.dialects import expr
 from braze.dialects.expr import Atom, Size
-from braze.passes.nest.nest import Nest, Node, expressions, reachable
+from braze.passes.nest.nest import Nest, Node, expressions, reachable, scanned_axes
 
 
 def reindexed(nest: Nest, stores: list[Node], index: Callable[[Nest, str], Size]) -> Nest:
@@ -34,7 +34,7 @@ def normalized(nest: Nest) -> Nest:
 
 def _divided_axis(nest: Nest) -> tuple[str, Size, Size] | None:
     nodes = nest.nodes()
-    scanned = {name for node in nodes if node.op == "scan" for name in node.axes}
+    scanned = scanned_axes(nodes)
     for e in expressions(nodes):
         for atom in expr.atoms(e):
             if not isinstance(atom, Atom) or atom.op not in ("//", "%") or not nest.facts.nonnegative(atom.b):
@@ -60,7 +60,7 @@ def _split(nest: Nest, axis: str, outer: Size, inner: Size) -> Nest:
 def _joined(nest: Nest) -> Nest:
     nodes = nest.nodes()
     used = nest.axes_of(nodes)
-    scanned = {name for node in nodes if node.op == "scan" for name in node.axes}
+    scanned = scanned_axes(nodes)
     indices = list(expressions(nodes))
     # Two axes are one if the same loops run over both, and one's strides are the other's times its extent.
     strides = {name: tuple(expr.factor_out(e, name)[0] for e in indices) for name in used if name not in scanned}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -50,10 +51,12 @@ class Kernel:
         """Equal for kernels that differ only in their locations."""
         parameters = [*self.args, *self.outputs]
         number: dict[Any, int] = {item: at for at, item in enumerate([*parameters, *self.nest.nodes()])}
-        body = tuple(
-            (n.op, n.dtype, *map(number.get, (n.buffer, *n.args)), n.index, n.mask, n.kind, n.axes, repr(n.value))
-            for n in self.nest.nodes()
-        )
+
+        def written(n: Node) -> tuple[Any, ...]:
+            operands = map(number.get, (n.buffer, *n.args))
+            return n.op, n.dtype, *operands, n.index, n.mask, n.kind, n.axes, repr(n.value), n.ordered, n.name
+
+        body = tuple(map(written, self.nest.nodes()))
         starts = tuple(number.get(self.initial.get(output)) for output in self.outputs)
         return body, tuple(value.type for value in parameters), starts, tuple(self.nest.axes.values())
 
@@ -61,9 +64,8 @@ class Kernel:
         """After the ATen ops that it came from, reductions first."""
         nodes = sorted(self.nest.nodes(), key=lambda node: node.op not in ("reduce", "scan"))
         computed = [node for node in nodes if node.op not in ("load", "constant", "number", "convert", "store")]
-        words = [n.loc.origin.split(".")[1:2] or [n.kind or n.op] for n in computed] or [["copy"]]
-        letters = ("".join(c for c in word if c.isascii() and (c.isalnum() or c == "_")) for (word,) in words)
-        return "_".join(["braze", *list(dict.fromkeys(word.strip("_") for word in letters))[:3]])
+        words = list(dict.fromkeys(map(_word, computed))) or ["copy"]
+        return "_".join(["braze", *words[:3]])
 
     def frame(self) -> tuple[list[Op], dict[Value, Value]]:
         """The `loop.output` ops, and the value that stands for each parameter in a new function."""
@@ -115,6 +117,13 @@ class Kernel:
         return Kernel(nest, function.args, function.returned, initial)
 
 
+def _word(node: Node) -> str:
+    """`add`, for a node that came from `aten.add.Tensor`."""
+    origin = node.loc.origin.split(".")
+    word = origin[1] if len(origin) > 1 else node.kind or node.op
+    return re.sub(r"\W", "", word, flags=re.ASCII).strip("_")
+
+
 def as_op(node: Node, operands: list[Value], index: Size, mask: Sequence[Size]) -> Op:
     attrs: dict[str, Any] = {}
     if node.op in _INDEX_ATTRIBUTE:
@@ -126,10 +135,10 @@ def as_op(node: Node, operands: list[Value], index: Size, mask: Sequence[Size]) 
     if node.op == "constant":
         attrs["value"] = node.value
     elif node.op == "check":
-        attrs |= {"name": node.value, "wrap": node.kind == "wrap"}
+        attrs |= {"name": node.name, "wrap": node.kind == "wrap"}
     elif node.kind:
         attrs["combine" if node.op == "store" else "kind"] = node.kind
-    if node.op == "reduce" and node.value:
+    if node.ordered:
         attrs["ordered"] = True
     name = f"loop.{node.op}" if node.op in _LOOP_OPS else f"braze.{node.op}"
     return Op(name, operands, [] if node.op == "store" else [node.dtype], attrs, node.loc)
@@ -152,7 +161,7 @@ def _as_node(nest: Nest, op: Op, nodes: dict[Value, Node], names: dict[str, Size
     mask = [expr.substitute(term, names) for term in op.attrs.get("mask", ())]
     node = nest.node(short, dtype, args, buffer, index, mask, kind, axes)
     if short == "check":
-        names[op.attrs["name"]] = expr.symbol(node.value)
+        names[op.attrs["name"]] = expr.symbol(node.name)
     return node
 
 
@@ -164,8 +173,9 @@ def accumulate(nest: Nest, op: Op, args: Sequence[Node], axes: set[str]) -> Node
         single = nest.apply("add", nest.constant(0, args[0].dtype), args[0]) if kind == "sum" else args[-1]
         return nest.convert(single, dtype)
     wide = [nest.convert(arg, arg.dtype.wide) for arg in args]
-    ordered = op.attrs.get("ordered") or None
-    return nest.convert(nest.node(op.name.split(".")[1], dtype.wide, wide, kind=kind, axes=axes, value=ordered), dtype)
+    name = op.name.split(".")[1]
+    ordered = name == "reduce" and op.attrs.get("ordered", False)
+    return nest.convert(nest.node(name, dtype.wide, wide, kind=kind, axes=axes, ordered=ordered), dtype)
 
 
 def add_kernel(module: Module, kernel: Kernel) -> str:

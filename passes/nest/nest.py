@@ -16,28 +16,32 @@ from braze.dialects.expr import Size
 from braze.dialects.facts import Facts, Symbol
 from braze.dialects.graph import UNKNOWN, Location, Value
 from braze.dialects.types import DType
+from braze.passes.typical import hint
 
 Mask = tuple[Size, ...]
 
 
 @dataclass(eq=False, slots=True)
 class Node:
-    """One op of `loop_ops.py` or `elementwise.py`, by its short name; `number` reads an argument passed by value.
-
-    `args` are its operands, and `checks` the `check` nodes that its expressions name. `value` is a constant's number,
-    a check's name, or True for an ordered reduction. `index` is also an `index` node's expression and a check's size.
-    """
+    """One op of `loop_ops.py` or `elementwise.py`, by its short name; `number` reads an argument passed by value."""
 
     op: str
     dtype: DType
     args: tuple[Node, ...] = ()
     buffer: Value | None = None
+    # The op's one expression: the address of an access, the value of an `index`, or the size of a `check`.
     index: Size = 0
     mask: Mask = ()
+    # Of a reduction or a scan; how a store combines; or "wrap", for a check.
     kind: str = ""
     axes: tuple[str, ...] = ()
+    # A constant's number, or a moment's `Moment`.
     value: Any = None
+    ordered: bool = False
     loc: Location = UNKNOWN
+    # What expressions call a check.
+    name: str = ""
+    # The checks that its own expressions name.
     checks: tuple[Node, ...] = ()
     # The axes along which it varies.
     free: frozenset[str] = field(default_factory=frozenset)
@@ -67,6 +71,10 @@ def reachable(roots: Iterable[Node], stop: Callable[[Node], bool] | None = None)
             if stop is None or not stop(node):
                 stack.extend((source, False) for source in reversed(node.inputs))
     return order
+
+
+def scanned_axes(nodes: Iterable[Node]) -> set[str]:
+    return {name for node in nodes if node.op == "scan" for name in node.axes}
 
 
 def result_dtype(op: str, operands: Sequence[DType]) -> DType:
@@ -109,21 +117,24 @@ class Nest:
         kind: str = "",
         axes: Iterable[str] = (),
         value: Any = None,
+        ordered: bool = False,
     ) -> Node:
         index, mask, axes = self.facts.simplify(index), self.simplify_mask(mask), tuple(sorted(axes))
         # repr tells 0.0 from -0.0, and makes NaN equal to itself.
-        key = op, dtype, tuple(args), buffer, index, mask, kind, axes, None if op == "check" else repr(value)
+        key = op, dtype, tuple(args), buffer, index, mask, kind, axes, repr(value), ordered
         if key in self._nodes:
             return self._nodes[key]
-        node = self._nodes[key] = Node(op, dtype, tuple(args), buffer, index, mask, kind, axes, value, self.loc)
+        node = self._nodes[key] = Node(
+            op, dtype, tuple(args), buffer, index, mask, kind, axes, value, ordered, self.loc
+        )
         named = expr.symbols(index).union(*map(expr.symbols, mask))
         node.checks = tuple(self._checks[name] for name in sorted(named & self._checks.keys()))
         free = frozenset(named & self.axes.keys()).union(*(source.free for source in node.inputs))
         node.free = free.difference(axes) if op == "reduce" else free.union(axes)
         if op == "check":
-            node.value = f"v{len(self._checks)}"
-            self._checks[node.value] = node
-            self.facts.add_index(node.value, index)
+            node.name = f"v{len(self._checks)}"
+            self._checks[node.name] = node
+            self.facts.add_index(node.name, index)
         return node
 
     def simplify_mask(self, mask: Iterable[Size]) -> Mask:
@@ -194,9 +205,10 @@ class Nest:
                 old.kind,
                 set().union(*loops),
                 old.value,
+                old.ordered,
             )
             if old.op == "check":
-                names[old.value] = expr.symbol(new.value)
+                names[old.name] = expr.symbol(new.name)
             copies[old] = replace(new) if replace else new
         return [copies[root] for root in roots]
 
@@ -206,13 +218,6 @@ class Nest:
     def axes_of(self, nodes: Iterable[Node]) -> list[str]:
         used = set().union(*(node.free.union(node.axes) for node in nodes))
         return [name for name in self.axes if name in used]
-
-
-def hint(size: Size, symbols: Mapping[str, Symbol]) -> int:
-    """A typical value of a size."""
-    if isinstance(size, int):
-        return size
-    return max(0, expr.evaluate(size, {name: symbols[name].typical for name in size.symbols}))
 
 
 def expressions(nodes: Iterable[Node]) -> Iterator[Size]:

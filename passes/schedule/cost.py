@@ -4,10 +4,10 @@ import math
 from collections import defaultdict
 
 from braze.dialects.elementwise import ELEMENTWISE
+from braze.dialects.expr import ceil_divide
 from braze.passes.nest.nest import Node
 from braze.passes.schedule.accumulators import sources
 from braze.passes.schedule.part import Access
-from braze.passes.schedule.plan import ceil_divide
 from braze.passes.schedule.stages import SECTOR, Launches, Stage
 from braze.passes.schedule.sweeps import Sweep, sweeps
 

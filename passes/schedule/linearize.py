@@ -85,7 +85,7 @@ class Linearizer(abc.ABC):
         names = {axis: point[axis].at for axis in node.free}
         for check, value in zip(node.checks, inputs[len(node.args) :], strict=True):
             assert value.op is not None
-            names[check.value] = expr.symbol(value.op.attrs["name"])
+            names[check.name] = expr.symbol(value.op.attrs["name"])
         mask = [expr.substitute(term, names) for term in node.mask]
         mask = [term for term in mask if not self.grid.facts.nonnegative(term)]
         if node.op == "test" and (not mask or any(self.grid.facts.nonnegative(-term - 1) for term in mask)):

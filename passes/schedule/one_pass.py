@@ -183,7 +183,7 @@ def mergeable(nest: Nest, stores: list[Node], in_pieces: Callable[[Node], bool],
             extreme = nest.node("reduce", value.dtype, [value], kind=node.kind[3:], axes=node.axes)
             first = nest.node("reduce", at.dtype, [value, at, extreme], kind="first", axes=node.axes)
             return nest.convert(first, node.dtype)
-        if node.kind == "sum" and node.dtype.is_float and not node.value and in_pieces(node):
+        if node.kind == "sum" and node.dtype.is_float and not node.ordered and in_pieces(node):
             expansion = _Expansion(nest, node)
             if node.args[0] in expansion.mixed:
                 try:

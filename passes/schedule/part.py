@@ -11,7 +11,7 @@ from braze.dialects import expr
 from braze.dialects.expr import Size
 from braze.dialects.facts import Facts
 from braze.dialects.target import Target
-from braze.passes.nest.nest import Nest, Node, reachable
+from braze.passes.nest.nest import Nest, Node, reachable, scanned_axes
 from braze.passes.schedule.plan import Constraints, power_above
 
 # A symbolic extent is planned as the first of these that holds it, which bounds the number of variants. An axis whose
@@ -87,8 +87,8 @@ class Part:
         self.nodes = reachable(stores)
         self.accumulations = [node for node in self.nodes if node.op in ("reduce", "scan")]
         self.bound = {name for node in self.accumulations for name in node.axes}
-        self.scanned = {name for node in self.accumulations if node.op == "scan" for name in node.axes}
-        self.ordered = {name for node in self.accumulations if node.value is True for name in node.axes}
+        self.scanned = scanned_axes(self.accumulations)
+        self.ordered = {name for node in self.accumulations if node.ordered for name in node.axes}
         axes = nest.axes_of(self.nodes)
         everywhere = [node.free for node in (*stores, *self.accumulations)]
         self.rows = {name for name in axes if name not in self.bound and all(name in free for free in everywhere)}

@@ -73,8 +73,9 @@ class Constraints:
         # A mapping serves as well as pairs.
         object.__setattr__(self, "tiles", tuple(dict(self.tiles).items()))
         numbers = [self.warps, self.unroll, self.programs, self.shrink, *(tile for _, tile in self.tiles)]
-        for number in (number for number in numbers if number is not None and type(number) is not int):
-            raise TypeError(f"a constraint must be an integer, not {number!r}")
+        for number in numbers:
+            if number is not None and type(number) is not int:
+                raise TypeError(f"a constraint must be an integer, not {number!r}")
         if self.warps not in (None, 1, 2, 4, 8, 16, 32):
             raise ValueError(f"warps must be 1, 2, 4, 8, 16 or 32, not {self.warps}")
         if self.strategy not in (None, *get_args(Strategy)):
@@ -82,7 +83,7 @@ class Constraints:
         for axis, tile in self.tiles:
             if not 1 <= tile <= MOST_LANES or tile & (tile - 1):
                 raise ValueError(f"the tile of {axis} must be a power of two up to {MOST_LANES}, not {tile}")
-        if not 1 <= (1 if self.unroll is None else self.unroll) <= 64:
+        if self.unroll is not None and not 1 <= self.unroll <= 64:
             raise ValueError(f"unroll must be from 1 to 64, not {self.unroll}")
         if self.programs is not None and self.programs < 1:
             raise ValueError(f"programs must be positive, not {self.programs}")
@@ -99,7 +100,3 @@ def power_above(n: int) -> int:
 
 def power_below(n: int) -> int:
     return 1 << max(1, n).bit_length() - 1
-
-
-def ceil_divide(a: int, b: int) -> int:
-    return -(-a // b)

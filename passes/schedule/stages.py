@@ -11,7 +11,7 @@ from braze.dialects.graph import Value
 from braze.dialects.target import Cpu
 from braze.dialects.types import DType, TensorType, contiguous_strides
 from braze.passes.nest.axes import connected, normalized, reindexed
-from braze.passes.nest.nest import Nest, Node, reachable
+from braze.passes.nest.nest import Nest, Node, reachable, scanned_axes
 from braze.passes.schedule.accumulators import Merge, State, combine, identity, sources
 from braze.passes.schedule.cpu.copies import with_copies
 from braze.passes.schedule.cpu.planner import CpuPlanner
@@ -62,7 +62,7 @@ def stages(nest: Nest, situation: Situation, rounds: int = MOST_ROUNDS) -> Launc
 def _by_cases(nest: Nest, stores: list[Node]) -> Nest:
     """The stores on axes of their own. An axis that masks cut into a few equal pieces becomes two."""
     nodes = reachable(stores)
-    scanned = {name for node in nodes if node.op == "scan" for name in node.axes}
+    scanned = scanned_axes(nodes)
     pieces = {name: extent for name, extent in nest.axes.items() if isinstance(extent, int) and name not in scanned}
     for term in {term for node in nodes for term in node.mask}:
         for name in expr.symbols(term) & pieces.keys():

@@ -2,9 +2,9 @@
 
 from braze.dialects import expr
 from braze.dialects.elementwise import ELEMENTWISE
+from braze.dialects.expr import ceil_divide
 from braze.passes.nest.nest import Node
 from braze.passes.schedule.part import Part
-from braze.passes.schedule.plan import ceil_divide
 
 # Instructions: for each element of a vector that is not contiguous, and to reduce or scan a vector's lanes.
 APART = {"load": 1.5, "store": 2.5}

@@ -146,7 +146,7 @@ class CpuLinearizer(Linearizer):
             before, elements = state_at(states, dict(at)), self.elements(node, dict(at))
             self.ops.loc = node.loc
             # With the running result last, a trip waits for only one step of the trip before.
-            in_order = chained or node.value is True
+            in_order = chained or node.ordered
             updated[node, at] = Merge(self.ops, [before, *elements] if in_order else [*elements, before])[node]
         for store in stores:
             self.write_store(store)
@@ -189,7 +189,7 @@ def _row(node: Node, point: Point, sweep: Sweep) -> Instance:
 
 def _rounds(instance: Instance) -> bool:
     node, _ = instance
-    return node.kind in ("sum", "moment") and node.dtype.is_float and node.value is not True
+    return node.kind in ("sum", "moment") and node.dtype.is_float and not node.ordered
 
 
 def _carried_type(scan: Node) -> DType:

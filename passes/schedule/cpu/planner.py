@@ -3,11 +3,10 @@
 import math
 from dataclasses import dataclass, replace
 
-from braze.dialects import expr
-from braze.dialects.expr import Size
+from braze.dialects.expr import Size, ceil_divide
 from braze.passes.schedule.cpu.lanes import lane_axes
 from braze.passes.schedule.part import Part
-from braze.passes.schedule.plan import Plan, Tiling, ceil_divide, power_above, power_below
+from braze.passes.schedule.plan import Plan, Tiling, power_above, power_below
 
 # Elements of one program: of pointwise work, and at least of a split reduction.
 POINTWISE_CHUNK, SPLIT_CHUNK = 8192, 32768
@@ -53,7 +52,7 @@ class Loop(Tiling):
 
     def program_count(self, extent: Size) -> Size:
         if self.programs is None:
-            return expr.ceil_divide(extent, self.block * self.trips)
+            return ceil_divide(extent, self.block * self.trips)
         return super().program_count(extent)
 
 

@@ -7,9 +7,10 @@ each vector that is loaded serves several of them from registers.
 import math
 from dataclasses import replace
 
+from braze.dialects.expr import ceil_divide
 from braze.passes.nest.nest import reachable
 from braze.passes.schedule.part import Part
-from braze.passes.schedule.plan import Plan, Tiling, ceil_divide, power_above, power_below
+from braze.passes.schedule.plan import Plan, Tiling, power_above, power_below
 
 # The work is pairwise from this many points for each element of its largest operand.
 LEAST_REUSE = 16

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from braze.dialects import expr
+from braze.dialects.expr import ceil_divide
 from braze.passes.nest.nest import reachable
 from braze.passes.schedule.part import Part
-from braze.passes.schedule.plan import MOST_LANES, Plan, Tiling, ceil_divide, power_above, power_below
+from braze.passes.schedule.plan import MOST_LANES, Plan, Tiling, power_above, power_below
 
 # Elements of one program's tile.
 POINTWISE_TILE = 1024
