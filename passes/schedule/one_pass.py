@@ -16,7 +16,8 @@ from braze.dialects.types import DType
 from braze.passes.nest.nest import Nest, Node, reachable
 from braze.passes.schedule.accumulators import Moment, lower_orders
 
-MOST_TERMS = 16
+# Terms of one product, and of a whole summand.
+MOST_PRODUCTS, MOST_TERMS = 16, 64
 MOST_DEGREE = 2
 MOST_NODES = 64
 
@@ -52,6 +53,9 @@ class _Expansion:
         # Nodes that vary along the axes and also wait for a reduction over them.
         self.mixed = {node for node in waiting if self._varies(node)}
         self.centered = True
+        # A value may be used twice at every step of a chain, so each is worked out only once.
+        self._known_slopes: dict[Node, dict[Node, float] | None] = {}
+        self._anchored: dict[tuple[Node, bool], Node] = {}
 
     def _varies(self, node: Node) -> bool:
         return not node.free.isdisjoint(self.axes)
@@ -78,6 +82,11 @@ class _Expansion:
 
     def _slopes(self, node: Node) -> dict[Node, float] | None:
         """How a node depends on the values that need no waiting, if it does so linearly."""
+        if node not in self._known_slopes:
+            self._known_slopes[node] = self._find_slopes(node)
+        return self._known_slopes[node]
+
+    def _find_slopes(self, node: Node) -> dict[Node, float] | None:
         if node not in self.mixed:
             return {node: 1.0} if self._varies(node) else {}
         constants = [arg for arg in node.args if arg.op == "constant"]
@@ -98,9 +107,18 @@ class _Expansion:
         """A linear node's value at the anchors. Its ops keep their order, so large terms cancel as they would."""
         if node not in self.mixed:
             return self._anchor(node) if self._varies(node) else node
-        return self.nest.node(node.op, node.dtype, [self._at_anchors(arg) for arg in node.args])
+        key = node, self.centered
+        if key not in self._anchored:
+            self._anchored[key] = self.nest.node(node.op, node.dtype, [self._at_anchors(arg) for arg in node.args])
+        return self._anchored[key]
 
     def _terms(self, node: Node) -> list[_Term]:
+        terms = self._expanded(node)
+        if len(terms) > MOST_TERMS:
+            raise _NoExpansion
+        return terms
+
+    def _expanded(self, node: Node) -> list[_Term]:
         nest = self.nest
         if node not in self.mixed:
             wide = (nest.convert(node, self.dtype),)
@@ -125,7 +143,7 @@ class _Expansion:
                 return [minus * term for term in self._terms(a)]
             case "mul" | "fma", [a, b, *rest]:
                 products = [left * right for left in self._terms(a) for right in self._terms(b)]
-                if len(products) <= MOST_TERMS:
+                if len(products) <= MOST_PRODUCTS:
                     return products + [term for added in rest for term in self._terms(added)]
             case "div", [a, b] if not self._varies(b):
                 inverse = _Term((nest.apply("div", nest.constant(1, self.dtype), nest.convert(b, self.dtype)),))
