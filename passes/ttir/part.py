@@ -16,7 +16,7 @@ from braze.passes.scopes import without_dead
 from braze.passes.ttir import across
 from braze.passes.ttir.arithmetic import GpuArithmetic
 from braze.passes.ttir.indices import Indices
-from braze.passes.ttir.tiles import Tiles, stored
+from braze.passes.ttir.tiles import Remake, Tiles, stored
 
 # Triton's numbers for atomic operations, memory orders, scopes and cache hints.
 ATOMIC_ADD, ATOMIC_FLOAT_ADD = 4, 5
@@ -106,7 +106,7 @@ class PartLowering:
         elements = math.prod(self._tiles.sizes[lane] for lane in lanes)
         contiguous = any(expr.factor_out(op.attrs["index"], lane)[0] == 1 for lane in lanes)
         if not along and contiguous and self._threads <= elements < self._threads * ALIGNMENT // dtype.itemsize:
-            self._tiles.remakes[value] = functools.partial(self._load, op)
+            self._tiles.remakes[value] = Remake(functools.partial(self._load, op))
         return Tile(value, lanes, spelled(dtype), dtype)
 
     def _store(self, op: Op) -> None:

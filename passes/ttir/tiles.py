@@ -1,7 +1,7 @@
 """Builds TTIR values. A tile has an axis for each lane of its part, of size 1 where it does not vary."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from braze.dialects.graph import Value
 from braze.dialects.types import DType
@@ -19,12 +19,19 @@ def pointer(dtype: DType) -> str:
     return f"!tt.ptr<{spelled(stored(dtype))}>"
 
 
+class Remake(NamedTuple):
+    """How to make a tile again along more lanes, from its operands along those."""
+
+    make: Callable[[frozenset[str]], Tile]
+    operands: Sequence[Tile] = ()
+
+
 class Tiles(TileBuilder):
     def __init__(self, lanes: Mapping[str, int], order: Sequence[str]) -> None:
         super().__init__()
         self.sizes, self.order = lanes, list(order)
         # Tiles to make again in a larger shape, where they would otherwise be broadcast to it.
-        self.remakes: dict[Value, Callable[[frozenset[str]], Tile]] = {}
+        self.remakes: dict[Value, Remake] = {}
         # Integers computed from lanes' numbers, in which Triton may find runs of consecutive values.
         self.counting: set[Value] = set()
 
@@ -60,16 +67,38 @@ class Tiles(TileBuilder):
             return tile
         assert tile.lanes < lanes, f"a tile along {sorted(tile.lanes)} cannot become one along {sorted(lanes)}"
         if tile.value in self.remakes:
-            return self.remakes[tile.value](lanes)._replace(dtype=tile.dtype)
+            return tile._replace(value=self._remade(tile.value, lanes), lanes=lanes)
         value = self.pure("tt.broadcast" if tile.lanes else "tt.splat", [tile.value], self.type(lanes, tile.element))
         return tile._replace(value=value, lanes=lanes)
+
+    def _remade(self, root: Value, lanes: frozenset[str]) -> Value:
+        """Operands first, and each once: the chain of ops from a load may be long, and may use a value twice a step."""
+        made = self.scopes.open[-1].known
+        stack = [(root, iter(self.remakes[root].operands))]
+        while (root, lanes) not in made:
+            value, operands = stack[-1]
+            operand = next(operands, None)
+            if operand is None:
+                op = self.remakes[value].make(lanes).value.op
+                assert op is not None
+                made[value, lanes] = op
+                stack.pop()
+            elif operand.value in self.remakes and (operand.value, lanes) not in made:
+                stack.append((operand.value, iter(self.remakes[operand.value].operands)))
+            else:
+                self.spread(operand, lanes)
+        return made[root, lanes].result
 
     def each(self, name: str, *tiles: Tile, to: DType | None = None, **attrs: Any) -> Tile:
         dtype = to or tiles[-1].dtype
         operands, lanes = self.aligned(tiles)
         value = self.pure(name, operands, self.type(lanes, spelled(dtype)), attrs)
         if any(operand in self.remakes for operand in operands):
-            self.remakes[value] = lambda more: self.each(name, *(self.spread(t, more) for t in tiles), to=to, **attrs)
+
+            def again(more: frozenset[str]) -> Tile:
+                return self.each(name, *(self.spread(tile, more) for tile in tiles), to=to, **attrs)
+
+            self.remakes[value] = Remake(again, tiles)
         return Tile(value, lanes, spelled(dtype), dtype)
 
     def offset(self, base: Tile, offset: Tile) -> Tile:
