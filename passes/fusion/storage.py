@@ -105,13 +105,11 @@ class Storage:
     def pieces(self, op: Op) -> tuple[Value, list[Op]]:
         """The base of a chain of inserts that ends at `op`, and those inserts. No two of them overlap."""
         chain = [op]
+        # Those along which each piece so far comes before the next.
+        dims = list(range(len(op.attrs["starts"])))
         while (before := chain[-1].operands[0].op) and before.name == "braze.insert" and not self._ends_chain(before):
-            dims = range(len(op.attrs["starts"]))
-            if not any(all(self._precedes(before, later, dim) for later in (chain[-1], op)) for dim in dims):
-                break
-            if len(chain) > 1 and not any(
-                self._precedes(before, chain[-1], dim) and self._precedes(chain[-1], chain[-2], dim) for dim in dims
-            ):
+            dims = [dim for dim in dims if self._precedes(before, chain[-1], dim) and self._precedes(before, op, dim)]
+            if not dims:
                 break
             chain.append(before)
         return chain[-1].operands[0], chain[::-1]
