@@ -2,8 +2,12 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from support import assert_same, check, compile_afresh
 
+import braze
+from braze.dialects import text
+from braze.passes.llvm import LowerToLLVM
 from braze.passes.variants import Constraints, Variants
 
 
@@ -129,3 +133,73 @@ def test_a_stride_that_is_traced_as_a_product_of_three_sizes():
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
         args = x, torch.randn(64), memory.as_strided((32, 1, 1, 1, 64), (1, 1, 1, 1, 32))
         check(f, *args, dynamic=True, simulate=None)
+
+
+def reflections(x):
+    for _ in range(6):
+        x = F.pad(x, (1, 1), mode="reflect") * 2
+    return x
+
+
+def shuffles(x):
+    for _ in range(12):
+        x = x.reshape(16, -1).t().reshape(x.shape).roll(1)
+    return x + 1
+
+
+def slopes(x):
+    y = x - x.mean(-1, keepdim=True)
+    for _ in range(24):
+        y = y + 0.125 * y
+    return (y * y).sum(-1)
+
+
+def doubled_terms(x):
+    y = (x - x.amax(-1, keepdim=True)).exp()
+    for _ in range(20):
+        y = y + y
+    return y.sum(-1)
+
+
+def shared_column_values(x):
+    w = x[0].sigmoid()
+    for _ in range(24):
+        w = w * w - w
+    return x * w
+
+
+def deep_column_values(x):
+    w = x[0].bfloat16()
+    for _ in range(120):
+        w = w.neg()
+    return x.bfloat16() * w
+
+
+@pytest.mark.parametrize("f", [reflections, shuffles, slopes, doubled_terms, shared_column_values, deep_column_values])
+def test_code_grows_with_the_program_and_not_exponentially(f, force, device):
+    force(strategy="loop" if f in (slopes, doubled_terms) else None)
+    (graph,) = check(f, torch.randn(4, 60, device=device), strict=True, rtol=1e-4, atol=1e-5).graphs
+    assert sum(kernel.ttir.count("\n") for kernel in graph.kernels) < 4000
+
+
+def test_pieces_that_overlap_are_written_in_order(device):
+    whole, one = "tensor<3x4xf32>", "tensor<1x1xf32>"
+    starts = [[0, 2], [1, 0], [2, 1], [0, 2], [1, 3]]
+    lines = [f"func.func @main({', '.join(f'%p{at}: {one}' for at in range(5))}) -> {whole} {{"]
+    lines.append(f'%t0 = "braze.empty"() : () -> {whole}')
+    for at, start in enumerate(starts):
+        lines.append(f'%t{at + 1} = "braze.insert"(%t{at}, %p{at}) {{starts = {start}}} : ({whole}, {one}) -> {whole}')
+    executor = braze.Executor("\n".join([*lines, f"return %t5 : {whole} }}"]), device)
+    (result,) = executor(*(torch.full((1, 1), float(at), device=device) for at in range(5)))
+    assert [result[tuple(start)].item() for start in starts] == [3, 1, 2, 3, 4]
+
+
+def test_lowering_for_a_cpu_is_the_same_from_text():
+    def f(x, keep):
+        y = torch.where(keep > 0, x, -1.5)
+        y[:4] = -2
+        return y.argmin(-1)
+
+    stages = check(f, torch.randn(3, 8), torch.randn(1, 8), simulate=None).graphs[0].stages
+    LowerToLLVM().run(module := text.parse(stages["schedule"]))
+    assert text.format(module) == stages["lower-to-llvm"]

@@ -4,11 +4,13 @@ This is a first cut, made without looking at indices. A stored tensor whose read
 its buffer again, so storing is the safe choice wherever there is doubt.
 """
 
-from collections import defaultdict
-from collections.abc import Hashable
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
+from braze.dialects import expr
 from braze.dialects.elementwise import COMPARISONS, ELEMENTWISE
+from braze.dialects.expr import Size
 from braze.dialects.facts import Facts
 from braze.dialects.graph import Module, Op, Value
 from braze.dialects.tensor_ops import insert_steps
@@ -27,6 +29,8 @@ ROUNDED = ("sum", "prod")
 MOST_READS = 4
 # Past this many ops a kernel saves no more traffic worth the time that it takes to compile.
 MOST_OPS = 256
+# Each reshape or reflection on the way to a read can multiply the length of its index, which this bounds.
+MOST_MENTIONS = 16
 # A longer concatenation costs more in masks than in one trip through memory.
 MOST_PIECES = 4
 # A shared value is recomputed if that reads little more than loading it would, and takes few instructions.
@@ -51,6 +55,29 @@ class _Recipe:
 
     ops: frozenset[Op] = frozenset()
     reads: frozenset[Value] = frozenset()
+    # At most how many times one of its coordinates is spelled out in the index of a read.
+    mentions: int = 1
+
+    @staticmethod
+    def of(op: Op, parts: list["_Recipe"]) -> "_Recipe":
+        ops = frozenset([op]).union(*(part.ops for part in parts))
+        mentions = max((part.mentions for part in parts), default=1)
+        # An alias of a stored tensor is read by its own strides.
+        if "index" in op.attrs and not all(map(is_alias, ops)):
+            mentions *= _mentions(op.attrs["index"])
+        return _Recipe(ops, frozenset().union(*(part.reads for part in parts)), mentions)
+
+
+def _mentions(indices: Iterable[Size]) -> int:
+    """How often the most used coordinate appears."""
+    counts, pending = Counter[str](), list(indices)
+    while pending:
+        for atom in expr.atoms(pending.pop()):
+            if isinstance(atom, expr.Atom):
+                pending += atom.a, atom.b
+            elif atom.startswith("d"):
+                counts[atom] += 1
+    return max(counts.values(), default=1)
 
 
 class Storage:
@@ -158,12 +185,10 @@ class Storage:
                         self.stored.add(operand)
                         del recipes[operand]
             parts = [recipes.get(operand, _Recipe(reads=frozenset([operand]))) for operand in op.operands]
-            recipe = _Recipe(
-                frozenset([op]).union(*(part.ops for part in parts)), frozenset().union(*(p.reads for p in parts))
-            )
+            recipe = _Recipe.of(op, parts)
             inside_chain = op.name == "braze.insert" and not self._ends_chain(op)
             doubtful = (value in shared or op.name == "braze.reduce") and not inside_chain
-            long = len(recipe.ops) > MOST_OPS and not is_alias(op)
+            long = (len(recipe.ops) > MOST_OPS or recipe.mentions >= MOST_MENTIONS) and not is_alias(op)
             if long or (doubtful and self._worth_storing(op, recipe, shared.get(value, False))):
                 self.stored.add(value)
             if value not in self.stored:

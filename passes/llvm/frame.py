@@ -77,7 +77,7 @@ class Section:
         self.indices = Indices(self.vectors, self.ops, Facts(frame.symbols), frame.hidden_zero)
         for name in (key for key in frame.slots if isinstance(key, str)):
             self.indices.variables[name] = number(self._slot(name, "i64"), DType.I64)
-        for lane, width in lanes.items():
+        for lane, width in sorted(lanes.items()):
             self.indices.variables[lane] = self.vectors.lane(lane)
             self.indices.facts.add_index(lane, width)
 
