@@ -49,6 +49,12 @@ _ON_HOST: dict[str, Callable[..., Any]] = {
 }
 
 
+def _bound(end: sympy.Basic) -> int | None:
+    """One that no 64-bit integer could pass says nothing."""
+    least, greatest = DType.I64.limits
+    return int(end) if isinstance(end, sympy.Integer) and least <= end <= greatest else None
+
+
 class Sizes:
     """Converts sizes, and declares each symbol as it first appears.
 
@@ -131,7 +137,7 @@ class Sizes:
     def _knowledge(self, e: sympy.Basic) -> Symbol:
         env = self._shape_env
         bounds = env.bound_sympy(e)
-        low, high = (int(end) if isinstance(end, sympy.Integer) else None for end in (bounds.lower, bounds.upper))
+        low, high = map(_bound, (bounds.lower, bounds.upper))
         hints = {symbol: internals.symbol_hint(env, symbol) for symbol in e.free_symbols}
         hint = None if None in hints.values() else int(e.subs(hints))
         return Symbol(low, high, math.lcm(*self._divisors.get(e, ())), hint)

@@ -10,8 +10,8 @@ PREFIX = "in Braze's"
 
 def _op_at_hand(error: Exception) -> Location | None:
     """From the innermost frame that holds an op. So no pass has to keep a record of where it is."""
-    if isinstance(error, IRError) and error.location != UNKNOWN:
-        return error.location
+    if isinstance(error, IRError):
+        return error.location if error.location.origin else None
     for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
         for value in frame.f_locals.values():
             if isinstance(value, Op | Node) and value.loc != UNKNOWN:

@@ -203,3 +203,12 @@ def test_lowering_for_a_cpu_is_the_same_from_text():
     stages = check(f, torch.randn(3, 8), torch.randn(1, 8), simulate=None).graphs[0].stages
     LowerToLLVM().run(module := text.parse(stages["schedule"]))
     assert text.format(module) == stages["lower-to-llvm"]
+
+
+def test_a_size_from_data_whose_bound_passes_64_bits(device):
+    def f(x):
+        places = x.nonzero()
+        return places.masked_select(places > 0) + 1
+
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        check(f, torch.randn(2, 3, 4, device=device), dynamic=True)
