@@ -23,6 +23,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node
 
 from braze import frontend
+from braze.frontend import internals
 from braze.runtime import memo
 from braze.runtime.cache import Cache, digest
 from braze.runtime.options import Options
@@ -47,6 +48,9 @@ def _hides_something(module: GraphModule, node: Node) -> bool:
     target, example = node.target, node.meta.get("example_value")
     if isinstance(example, torch.Tensor) and type(example) not in _PLAIN:
         return True
+    # An op that needs a constant takes the float's value, and the entry gets no guard for that.
+    if isinstance(example, torch.SymFloat):
+        return True
     if isinstance(target, OpOverload | OpOverloadPacket):
         return not str(target).startswith(("aten.", "prims."))
     if node.op == "get_attr":
@@ -54,8 +58,16 @@ def _hides_something(module: GraphModule, node: Node) -> bool:
     return node.op == "call_module"
 
 
-def has_key(graph: GraphModule) -> bool:
+def _dense(inputs: Sequence[Any]) -> list[torch.Tensor]:
+    return [x for x in inputs if isinstance(x, torch.Tensor) and type(x) in _PLAIN and x.layout == torch.strided]
+
+
+def has_key(graph: GraphModule, inputs: Sequence[Any]) -> bool:
     """Whether a key can say all that decides what AOTAutograd makes of Dynamo's graph."""
+    # Tracing depends on how inputs overlap, which torch's key leaves out.
+    storages = list(map(internals.storage_of, _dense(inputs)))
+    if len(set(storages)) < len(storages):
+        return False
     for module in _modules(graph):
         if any(_hides_something(module, node) for node in module.graph.nodes):
             return False
@@ -87,7 +99,10 @@ def _tag(graph: GraphModule, inputs: Sequence[Any], options: Options) -> str:
     libraries = (torch.backends.cudnn.version(), torch.cuda.current_device()) if gpus else None
     # Errors name the user's lines.
     lines = [node.meta.get("stack_trace") for module in _modules(graph) for node in module.graph.nodes]
-    return digest(FRONTEND, options, _settings(), models, libraries, lines, torch.compiler.config.cache_key_tag)
+    # torch's key leaves out where each input lies in its storage, which `as_strided` can see.
+    places = [(x.storage_offset(), internals.fills_storage(x)) for x in _dense(inputs)]
+    tag = torch.compiler.config.cache_key_tag
+    return digest(FRONTEND, options, _settings(), models, libraries, lines, places, tag)
 
 
 @contextlib.contextmanager

@@ -27,7 +27,7 @@ def backend(
 ) -> Callable[..., Any]:
     chosen = Options.resolve(options, mode)
     drop_constant_masks(graph)
-    cache = cache_for(chosen, open_reports()) if aot_cache.has_key(graph) else None
+    cache = cache_for(chosen, open_reports()) if aot_cache.has_key(graph, example_inputs) else None
 
     def compiler(kind: str) -> Any:
         compile = functools.partial(_compile, chosen, kind)

@@ -45,7 +45,7 @@ class Cache:
         limit = os.environ.get("BRAZE_CACHE_MIB") or str(DEFAULT_LIMIT_MIB)
         if not limit.isdecimal():
             raise ValueError(f"BRAZE_CACHE_MIB must be a whole number of MiB, not '{limit}'")
-        return Cache(Path(os.environ.get("BRAZE_CACHE_DIR") or usual), int(limit) << 20)
+        return Cache(Path(os.path.expanduser(os.environ.get("BRAZE_CACHE_DIR") or usual)), int(limit) << 20)
 
     def _is_usable(self) -> bool:
         try:

@@ -164,3 +164,26 @@ def test_progress_shows_only_on_a_terminal(monkeypatch, terminal):
         assert shown.wait(30 if terminal else 0.05) == terminal
     assert screen.getvalue().endswith("\r\x1b[K") == terminal
     assert gc.isenabled()
+
+
+def test_an_entry_does_not_freeze_a_float_that_varies(work, device):
+    def f(x, slope):
+        return torch.nn.functional.leaky_relu(x * slope, slope)
+
+    compiled, x = compile_afresh(f, dynamic=None), torch.tensor([-1.0, 2.0], device=device)
+    for slope in (0.5, 0.25, 0.125, 3.0):
+        compare(f, compiled, (x, slope))
+
+
+def test_an_entry_serves_only_inputs_that_lie_alike_in_memory(work, device):
+    def f(a, b):
+        return a.add_(1) * b
+
+    def g(a):
+        return a.as_strided((2,), (1,), 1) + 1
+
+    x, y = torch.arange(8.0, device=device), torch.arange(8.0, device=device)
+    for other in (y[2:6], x[4:], x[2:6], x[1:5]):
+        assert "traced" in work(f, x[:4], other)
+    for window in (x[:4], x[1:5], x[3:7]):
+        work(g, window)
