@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import check, compile_afresh
+from support import assert_same, check, compile_afresh
 
 from braze.frontend.verify import Mismatch
 from braze.passes.ttir import arithmetic
@@ -38,3 +38,50 @@ def test_verify_names_the_first_wrong_kernel(device, monkeypatch):
         Mismatch, match=rf"test_verify.py:{line}:.*braze_sin \(aten.sin.*of 64 elements differ, by up to"
     ):
         compile_afresh(f, verify=True)(torch.randn(8, 8, device=device))
+
+
+def pool_of_nans(x):
+    return F.max_pool2d(x.log()[None], 2, return_indices=True)
+
+
+def reads_around_an_input(x):
+    window = x.as_strided((2, 2), (40, 1)) * 3
+    x.mul_(2)
+    return window
+
+
+def many_narrow_additions(x):
+    rows = torch.zeros(x.numel(), dtype=torch.int64, device=x.device)
+    return x.new_zeros(1, 1, dtype=torch.bfloat16).index_put((rows,), x.new_ones(()).bfloat16(), accumulate=True)
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: (x - x.mean(0)).mean(0),
+        lambda x: (x.softmax(-1).sum(-1) - 1, x.softmax(-1).cumsum(-1) >= 1),
+        lambda x: torch.stack([x.sum(-1), x.flip(-1).sum(-1)]).argmax(0),
+        pool_of_nans,
+        reads_around_an_input,
+        many_narrow_additions,
+    ],
+)
+def test_rounding_raises_no_alarm(f, device):
+    x, twin = torch.randn(50, 40, device=device).repeat(2, 1, 1)[:, 1:, ::2]
+    assert_same(compile_afresh(f, verify=True)(x), compile_afresh(f)(twin), rtol=0, atol=1e-6)
+
+
+def test_gradients_that_cancel_raise_no_alarm(device):
+    model = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.BatchNorm1d(16), torch.nn.LayerNorm(16)).to(device)
+    compile_afresh(model, verify=True)(torch.randn(30, 8, device=device)).softmax(-1).sum().backward()
+    assert model[0].bias.grad.abs().max() < 1e-5
+
+
+def test_a_small_fault_in_a_backward_kernel_names_the_line(device, monkeypatch):
+    def f(x):
+        return x.sin().sum()
+
+    monkeypatch.setitem(arithmetic.LIBDEVICE, "cos", "cosh")
+    loss = compile_afresh(f, verify=True)(torch.full((9,), 0.1, device=device, requires_grad=True))
+    with pytest.raises(Mismatch, match=rf"test_verify.py:{f.__code__.co_firstlineno + 1}:.*9 of 9 elements differ"):
+        loss.backward()

@@ -4,39 +4,73 @@ The program also returns all that it stores. Eager then runs just the ops that b
 own values. So the first difference is that kernel's own, no call or random draw happens twice, and nothing is mutated.
 """
 
-from collections.abc import Callable, Mapping
-from typing import Any
+import functools
+import operator
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule, Node, map_arg
 
-from braze.dialects.graph import Value, walk
+from braze.dialects.graph import Location, Value, walk
 from braze.dialects.tensor_ops import CALL
 from braze.dialects.types import TensorType
 from braze.frontend import call_kinds, internals
 from braze.frontend.builder import Tensor
 from braze.frontend.locations import location
+from braze.frontend.verify.tolerance import Caller, difference
 from braze.runtime.executor import Executor
-
-# Of the largest magnitude in the tensor, by the bits of a float. Sums in another order differ by less.
-TOLERANCES = {8: 0.15, 16: 0.02, 32: 1e-3, 64: 1e-9}
 
 
 class Mismatch(RuntimeError):
     """A kernel's result is not eager's."""
 
 
-def _difference(got: torch.Tensor, want: torch.Tensor, narrowest: int) -> str | None:
-    if not got.is_floating_point():
-        wrong = got != want
-        return f"{int(wrong.sum())} of {got.numel()} elements differ" if wrong.any() else None
-    got, want = got.double(), want.double()
-    size = float(want.nan_to_num(0, 0, 0).abs().max()) if want.numel() else 0
-    wrong = ~torch.isclose(got, want, rtol=0, atol=TOLERANCES[narrowest] * size, equal_nan=True)
-    if not wrong.any():
-        return None
-    error = float((got - want)[wrong].abs().max())
-    return f"{int(wrong.sum())} of {got.numel()} elements differ, by up to {error:.3g} in values up to {size:.3g}"
+class _Kernel(NamedTuple):
+    description: str
+    # The bits of the narrowest float that it computes.
+    narrowest: int
+    loc: Location
+
+
+def _snapshot(x: torch.Tensor) -> torch.Tensor:
+    """Of its whole storage, which `as_strided` may read."""
+    return x.new_empty(0).set_(x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride())
+
+
+def _call(op: Any, args: Any, kwargs: Any) -> Any:
+    return op(*args, **kwargs)
+
+
+def _evaluate(node: Node, values: Mapping[Node, Any], caller: Caller) -> Any:
+    return caller(node.target, *map_arg((node.args, node.kwargs), values.__getitem__))
+
+
+def _again(root: Node, eager: Mapping[Node, Any], computed: Collection[Node], caller: Caller) -> Any:
+    """Compute a node once more, from the program's own values."""
+    needed, pending = {root}, [root]
+    while pending:
+        fresh = {node for node in pending.pop().all_input_nodes if node in computed} - needed
+        needed |= fresh
+        pending += fresh
+    values = dict(eager)
+    for node in sorted(needed):
+        values[node] = _evaluate(node, values, caller)
+    return values[root]
+
+
+def _pools_a_nan(node: Node, eager: Mapping[Node, Any]) -> bool:
+    """Of several NaNs in a window, eager names the last and Braze the first."""
+    return "max_pool" in str(node.target) and bool(eager[node.all_input_nodes[0]].isnan().any())
+
+
+def _check(node: Node, got: torch.Tensor, kernel: _Kernel, eager: Mapping[Node, Any], computed: set[Node]) -> None:
+    source = node.all_input_nodes[0] if node.target is operator.getitem else node
+    if not got.is_floating_point() and _pools_a_nan(source, eager):
+        return
+    if found := difference(got, eager[node], kernel.narrowest, functools.partial(_again, node, eager, computed)):
+        place = location(source) if location(source).file else kernel.loc
+        raise Mismatch(f"{place}: the kernel {kernel.description} differs from eager at {source.target}: {found}")
 
 
 class VerifyingExecutor(Executor):
@@ -46,8 +80,7 @@ class VerifyingExecutor(Executor):
         self._graph = graph
         self._values = {node: held.value for node, held in values.items() if isinstance(held, Tensor)}
         self._watched: list[Value] = []
-        # For each kernel's result: its name and ATen ops, and the bits of the narrowest float that it computes.
-        self._kernels: dict[Value, tuple[str, int]] = {}
+        self._kernels: dict[Value, _Kernel] = {}
         self._called: set[Value] = set()
         super().__init__(*args, **kwargs)
         self.run_boxed = self._checked(self.run_boxed)
@@ -65,15 +98,17 @@ class VerifyingExecutor(Executor):
                 bits = min(
                     (value.dtype.bits for step in body for value in step.results if value.dtype.is_float), default=64
                 )
-                self._kernels.update(dict.fromkeys(results, (f"{op.attrs['callee']} ({origins})", bits)))
-            elif op.name == CALL:
+                loc = next((step.loc for step in (op, *body) if step.loc.file), op.loc)
+                self._kernels.update(dict.fromkeys(results, _Kernel(f"{op.attrs['callee']} ({origins})", bits, loc)))
+            elif op.name == CALL and not (op.attrs["kind"] == "host" and "aliases" in op.attrs):
+                # Eager takes a view again, since by the end the program may have written its memory.
                 self._called.update(results)
         self._watched = [*self._kernels, *self._called]
         main.ops[-1].operands += self._watched
 
     def _checked(self, run: Callable[[list[Any]], list[Any]]) -> Callable[[list[Any]], list[Any]]:
         def run_and_check(inputs: list[Any]) -> list[Any]:
-            before = [x.clone() if at in self._written else x for at, x in enumerate(inputs)]
+            before = [_snapshot(x) if at in self._written else x for at, x in enumerate(inputs)]
             outputs = run(inputs)
             own = len(outputs) - len(self._watched)
             with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
@@ -92,19 +127,16 @@ class VerifyingExecutor(Executor):
 
     def _compare(self, inputs: list[Any], stored: dict[Value, Any]) -> None:
         eager = dict(zip(self._graph.graph.find_nodes(op="placeholder"), inputs, strict=False))
+        computed: set[Node] = set()
         for node in self._graph.graph.nodes:
             if node.op == "get_attr":
                 eager[node] = getattr(self._graph, node.target)
             elif all(operand in eager for operand in node.all_input_nodes) and self._can_repeat(node):
-                args, kwargs = map_arg((node.args, node.kwargs), eager.__getitem__)
-                eager[node] = node.target(*args, **kwargs)
+                eager[node] = _evaluate(node, eager, _call)
+                computed.add(node)
             value = self._values.get(node)
-            if value not in stored or not isinstance(value.type, TensorType):
-                continue
-            if node in eager and value in self._kernels:
-                kernel, bits = self._kernels[value]
-                if difference := _difference(stored[value], eager[node], bits):
-                    raise Mismatch(
-                        f"{location(node)}: the kernel {kernel} differs from eager at {node.target}: {difference}"
-                    )
-            eager[node] = stored[value]
+            if value in stored and isinstance(value.type, TensorType):
+                if node in eager and value in self._kernels:
+                    _check(node, stored[value], self._kernels[value], eager, computed)
+                eager[node] = stored[value]
+                computed.discard(node)
