@@ -246,6 +246,8 @@ class Builder:
         skipped = 1 if name == "select" else 0
         tensors = [operand for operand in operands[skipped:] if isinstance(operand, Tensor)]
         dtype = max(tensors, key=lambda x: x.rank > 0).dtype.wide if tensors else self.out.dtype.wide
+        # Eager lets an empty tensor of any type through some ops.
+        decline_if(dtype.kind not in ELEMENTWISE[name].kinds)
         typed = [
             x if isinstance(x, Tensor) and (at < skipped or x.dtype.wide is dtype) else self._scalar(x, dtype)
             for at, x in enumerate(operands)

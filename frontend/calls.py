@@ -16,10 +16,15 @@ from braze.frontend.internals import tree_leaves, tree_map
 from braze.frontend.rules.promotion import DTYPE_OF
 from braze.frontend.sizes import Sizes
 from braze.frontend.storage_ops import copies_storage
-from braze.frontend.traced import is_plain, storage
+from braze.frontend.traced import examples, is_plain, storage
 from braze.runtime import calls
 
 aten = torch.ops.aten
+
+
+def _original_sizes(nodes: Any) -> set[Any]:
+    sizes = (size for x in examples(nodes) for size in (x.shape if isinstance(x, torch.Tensor) else [x]))
+    return {internals.original_expression(size) for size in sizes if isinstance(size, torch.SymInt)}
 
 
 class Calls:
@@ -61,7 +66,7 @@ class Calls:
     def call(self, node: Node, args: Any, kwargs: Any, kind: str | None = None) -> Any:
         target, example = node.target, node.meta.get("val")
         leaves = [] if example is None else tree_leaves(example)
-        promised = [self._promise(leaf) for leaf in leaves]
+        promised = [self._promise(leaf, node.all_input_nodes) for leaf in leaves]
         held = {
             wrapped.value if isinstance(wrapped, Tensor) else wrapped: storage(source.meta.get("val"))
             for source in node.all_input_nodes
@@ -91,19 +96,22 @@ class Calls:
             map_arg(update.args, self.env.__getitem__),
         )
         target = self._updaters.setdefault(update.target, update.target)
-        types = [self._promise(example) for example in update.returned]
+        types = [self._promise(example, [update.updated, update.args]) for example in update.returned]
         results = self.emit(target, args, {}, types, "library", update.draws_random, updated=updated)
         returned = [self._settle(result, example) for result, example in zip(results, update.returned, strict=False)]
         return returned, results[len(types) :]
 
-    def _promise(self, example: Any) -> Type:
-        """The type of a call's result. A size from data that was later asserted to equal another is not trusted yet."""
+    def _promise(self, example: Any, operands: Any) -> Type:
+        """The type of a call's result. A size from data that was later asserted to equal another is not trusted yet,
+        unless it comes from an operand.
+        """
 
         def unchecked(size: Any) -> bool:
             if not isinstance(size, torch.SymInt) or not self.sizes.is_known(size):
                 return False
             original = internals.original_expression(size)
-            return original.is_Symbol and original.name.startswith("u") and original != size.node.expr
+            replaced = original.is_Symbol and original.name.startswith("u") and original != size.node.expr
+            return replaced and original not in _original_sizes(operands)
 
         if isinstance(example, torch.Tensor) and is_plain(example) and any(map(unchecked, example.shape)):
             shape = [self.sizes.fresh() if unchecked(size) else self.sizes(size) for size in example.shape]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from braze.dialects.graph import Module
+from braze.dialects.graph import IRError, Module
 from braze.dialects.tensor_ops import CALL
 from braze.dialects.writer import Writer
 from braze.frontend import internals
@@ -82,6 +82,8 @@ class CompiledGraph(OutputCode):
             try:
                 executor = make(self._device, options, self._objects, keep_stages=bool(reports), timed=timed, memo=kept)
             except Exception as error:
+                if isinstance(error, IRError):
+                    blame(error, "host program")
                 if is_blamed(error):
                     imported = pickle.loads(self._module)
                     imported.target, imported.main.attrs = module.target, module.main.attrs

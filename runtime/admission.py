@@ -7,7 +7,7 @@ import torch
 
 from braze.dialects.types import DType, SizeType, TensorType, Type
 from braze.runtime import torch_adapter
-from braze.runtime.layouts import Layout, may_overlap
+from braze.runtime.layouts import Layout, is_lazy, may_overlap
 
 
 class Expected(NamedTuple):
@@ -32,7 +32,7 @@ class Admission:
                 raise ValueError(f"{what} {difference}")
             if not layout.addresses_like(tensor):
                 if not may_copy:
-                    lazy = "is negated lazily, or " * tensor.is_neg()
+                    lazy = "is negated or zeroed lazily, or " * is_lazy(tensor)
                     raise ValueError(
                         f"{what} {lazy}has the strides {list(tensor.stride())}, not {list(layout.strides)}"
                     )

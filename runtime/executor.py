@@ -17,7 +17,6 @@ from braze.dialects.host_ops import is_bufferized, stream_count
 from braze.dialects.lowered import is_scheduled
 from braze.dialects.types import TensorType
 from braze.passes import pipeline
-from braze.passes.blame import blame
 from braze.passes.host import AssignStreams
 from braze.passes.host.aliasing import written_inputs
 from braze.passes.host.capture import Costs, obstacle
@@ -148,11 +147,7 @@ class Executor:
         host = [streams if isinstance(step, AssignStreams) else step for step in pipeline.HOST]
         pipeline.run_levels(module, [host], stages=stages)
         if meaning:
-            try:
-                meaning.check(module)
-            except IRError as error:
-                blame(error, "passes over the host program")
-                raise
+            meaning.check(module)
         if keep_stages:
             # On a copy: the kernels that run are specialised for each signature.
             pipeline.run_levels(text.parse(self.stages[pipeline.HOST[-1].name]), [pipeline.KERNELS], stages=stages)

@@ -58,7 +58,7 @@ class KernelBank:
         memo: Memo,
         timings: dict[str, timing.Timing] | None,
     ) -> None:
-        """Given `timings`, each new plan times its kernels, and puts the figures there by their names in the IR."""
+        """Given `timings`, each kernel is timed at its first launch, and the figures go there by its name in the IR."""
         self._module, self._device_of, self._options, self._on_use = module, device_of, options, on_use
         self._typical, self._memo, self._cache = typical_sizes(module), memo, Cache.default()
         self._timings = timings
@@ -208,7 +208,7 @@ class KernelBank:
 
         def adopt(winner: Call) -> Launcher:
             self._adopt(winner)
-            if self._timings is None:
+            if self._timings is None or name in self._timings:
                 return device.launcher(winner)
             moved = timing.least_bytes(self._module, name, sizes)
             return timing.launcher(device, winner, moved, functools.partial(self._timings.__setitem__, name))

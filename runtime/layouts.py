@@ -10,6 +10,7 @@ import torch
 from braze.dialects import expr
 from braze.dialects.lowered import ALIGNMENT
 from braze.dialects.types import TensorType
+from braze.runtime import torch_adapter
 from braze.runtime.calls import TORCH_DTYPES
 
 
@@ -41,7 +42,7 @@ class Layout(NamedTuple):
     def addresses_like(self, tensor: torch.Tensor) -> bool:
         """Whether a tensor of this shape has the strides that matter, and holds its values as they are."""
         dims = zip(self.shape, self.strides, tensor.stride(), strict=True)
-        return (0 in self.shape or all(size == 1 or a == b for size, a, b in dims)) and not tensor.is_neg()
+        return (0 in self.shape or all(size == 1 or a == b for size, a, b in dims)) and not is_lazy(tensor)
 
     def empty(self) -> torch.Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
@@ -58,6 +59,11 @@ class Layout(NamedTuple):
         start = tensor.storage_offset() * tensor.element_size() // self.dtype.itemsize + offset
         empty = torch.empty(0, dtype=self.dtype, device=self.device)
         return empty.set_(tensor.untyped_storage(), start, self.shape, self.strides)
+
+
+def is_lazy(tensor: torch.Tensor) -> bool:
+    """Whether its memory does not hold its values: torch negates some on reading, and gives some zeros no memory."""
+    return tensor.is_neg() or torch_adapter.is_implicit_zeros(tensor)
 
 
 def extent_bytes(type: TensorType, sizes: Mapping[str, int]) -> int:

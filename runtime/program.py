@@ -332,7 +332,8 @@ class Program:
         if addressed:
             doubts.append(f"{name}.shape != {self._sizes(layout.shape)}")
             doubts.append(f"{name}.dtype is not {source.constant(calls.TORCH_DTYPES[layout.dtype])}")
-            doubts += [f"{name}.data_ptr() & {ALIGNMENT - 1}"] * block.aligned
+            doubts.append(f"not (address := {name}.data_ptr())")
+            doubts += [f"address & {ALIGNMENT - 1}"] * block.aligned
             doubts += [f"{name}.device != {source.constant(self._machine.place(layout))}"] * foreign
             doubts += [f"{name}.is_neg()"] * (not block.aligned)
         with source.block("if " + " or ".join(doubts)):

@@ -19,6 +19,7 @@ empty_cuda: Callable[..., torch.Tensor] = _guards._empty_strided_cuda
 # (tensor, shape, strides, offset from the tensor's own): the same memory, with no bounds check and no autograd view.
 reinterpret: Callable[..., torch.Tensor] = _guards._reinterpret_tensor
 
+is_implicit_zeros: Callable[[torch.Tensor], bool] = torch.Tensor._is_zerotensor
 is_profiling: Callable[[], bool] = _core._autograd._profiler_enabled
 # A context that shows in torch's profiler under this name.
 profiler_event: Callable[[str], Any] = _core._profiler._RecordFunctionFast

@@ -212,3 +212,16 @@ def test_a_size_from_data_whose_bound_passes_64_bits(device):
 
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
         check(f, torch.randn(2, 3, 4, device=device), dynamic=True)
+
+
+def test_a_softmax_of_no_integers(device):
+    check(lambda x: x.softmax(-1) + 1, torch.zeros(3, 0, dtype=torch.int64, device=device))
+
+
+def test_an_update_of_an_empty_input_with_no_stride(device):
+    check(lambda x: x.add_(1) * 2, torch.ones(1, device=device).expand(0))
+    check(
+        lambda x, at: x.scatter_(0, at, 1).sum(),
+        torch.ones(1, device=device).expand(0),
+        torch.zeros(0, device=device).long(),
+    )

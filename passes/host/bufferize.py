@@ -8,7 +8,7 @@ from braze.dialects.definitions import require
 from braze.dialects.graph import Location, Module, Op, Value
 from braze.dialects.host_ops import VALUE, is_bufferized, layout_of
 from braze.dialects.tensor_ops import CALL
-from braze.dialects.types import SizeType, TensorType
+from braze.dialects.types import SizeType, TensorType, type_symbols
 from braze.passes.base import Pass
 from braze.passes.host.aliasing import Aliasing, Overwrites, Place, initial_operands, read_operands
 from braze.passes.host.footprint import Sizes
@@ -134,6 +134,8 @@ class _Bufferizer:
     def step(self, op: Op, at: int) -> None:
         initial = initial_operands(self.module, op)
         out = op.name == CALL and op.attrs["target"] in OUT_FORMS and self.is_plain(op.result)
+        # A size that only the call itself tells cannot be allocated before it.
+        out = out and type_symbols(op.result.type) <= set().union(*(type_symbols(x.type) for x in op.operands))
         written = range(len(op.results)) if op.name == "func.call" or out else initial
         operands = [self.get(value) for value in op.operands]
         readers: dict[Value, list[int]] = defaultdict(list)
@@ -211,6 +213,9 @@ class _Bufferizer:
         return True
 
     def copy(self, source: Value, result: Value, loc: Location) -> None:
+        # With a stride of 0 on its empty axis, the copy would have no loop to keep it from running once.
+        if 0 in layout_of(result).shape:
+            return
         kernel = copy_kernel(self.module, layout_of(source), layout_of(result))
         self.emit("host.launch", [source, result], {"kernel": kernel, "copy": True}, loc, 0)
 

@@ -122,3 +122,31 @@ def test_a_graph_that_mixes_devices(device):
         return x * scale + scale.to(device), x[rows], (x + 1).cpu() * 2, rows + 1
 
     check(f, torch.randn(4, 3, device=device), torch.tensor(0.3), torch.tensor([2, 0]))
+
+
+def test_products_of_rows_that_data_selects(device):
+    def experts(x, w):
+        result, chosen = torch.zeros_like(x), x[:, :2].argmax(1)
+        for at in range(2):
+            (rows,) = torch.where(chosen == at)
+            result.index_add_(0, rows, torch.nn.functional.linear(x[rows], w[at], w[at, 0]).relu() @ w[at])
+        return result, x[x[:, 0] > 0] @ w[0]
+
+    x, w = torch.randn(9, 4, device=device), torch.randn(2, 4, 4, device=device)
+    check(experts, x, w, then=[(-x.abs(), w)], grad=True)
+
+
+def test_zeros_that_have_no_memory(device):
+    """The gradient of `sgn` is such a tensor."""
+    x = torch.randn(4, device=device, requires_grad=True)
+    torch.sgn(compile_afresh(lambda x: x.sin() * 2)(x)).sum().backward()
+    assert torch.equal(x.grad, torch.zeros_like(x))
+    zeros = torch._efficientzerotensor(4, device=device)
+    assert torch.equal(compile_afresh(lambda x: x.cos())(zeros), torch.ones_like(x))
+
+    @torch.library.custom_op("braze_test::lazy_zeros", mutates_args=())
+    def lazy_zeros(x: torch.Tensor) -> torch.Tensor:
+        return torch._efficientzerotensor(x.shape, device=x.device)
+
+    lazy_zeros.register_fake(torch.empty_like)
+    assert torch.equal(compile_afresh(lambda x: lazy_zeros(x).cos())(x.detach()), torch.ones_like(x))

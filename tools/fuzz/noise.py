@@ -108,6 +108,10 @@ class Noise(TorchDispatchMode):
             again = self._again(func, "addcmul" if scaled else name, args, kwargs, floats[0].dtype)
             for result, other in zip(floats, again, strict=True):
                 result.copy_(other)
+        if inexact or name in ARITHMETIC or name in EITHER_ZERO:
+            # The sign of a NaN that an op makes differs between eager's own devices.
+            for result in floats:
+                result.copy_(torch.where(result.isnan() & (self._uniform(result) < 0), -result, result))
         if name in EITHER_ZERO or (inexact and name not in FUNCTIONS):
             for result in floats:
                 result.copy_(torch.where((result == 0) & (self._uniform(result) < 0), -result, result))
