@@ -97,7 +97,9 @@ def _affine_grid(theta: torch.Tensor, *args: Any) -> Any:
 
 
 def _grid_sampler(x: torch.Tensor, grid: torch.Tensor, mode: int, padding: int, *args: Any) -> Any:
-    """Unless the padding is zeros, eager reads a NaN coordinate as -1."""
+    """Unless the padding is zeros, eager reads a NaN coordinate as -1. In a narrow type, it rounds the coordinates."""
+    if x.element_size() < 4:
+        return NotImplemented
     grid = grid.masked_fill(grid.isnan(), -1) if padding else grid
     return _named("grid_sampler_2d")[aten.grid_sampler_2d.default](x, grid, mode, padding, *args)
 

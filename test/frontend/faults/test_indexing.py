@@ -160,3 +160,10 @@ def test_sampling_at_nan(device):
 
     grid = torch.tensor([[[[NAN, 0.1], [0.6, NAN], [5.0, -INF]]]], device=device)
     return f, [(torch.randn(1, 2, 4, 5, device=device), grid)]
+
+
+@case()
+def test_narrow_grid_rounds_its_coordinates(device):
+    """Sampling in bf16 reads where eager's rounded coordinates point."""
+    image, grid = torch.randn(1, 2, 40, 40, device=device), torch.rand(1, 5, 5, 2, device=device) * 2 - 1
+    return lambda x, at: F.grid_sample(x, at, align_corners=False), [(image.bfloat16(), grid.bfloat16())]
