@@ -134,6 +134,9 @@ class Noise(TorchDispatchMode):
             if not x.is_floating_point():
                 # An integer is rounded to the result's type before the op.
                 return x.to(dtype) if name in ARITHMETIC and x.dim() else x
+            if name == "log_sigmoid_backward" and x is args[-1]:
+                # Only eager's CPU kernel reads this saved step, which it has rounded to the narrow type.
+                x = self._shaken(x, 1)
             x = x if name in ACCUMULATIONS else _wide(x)
             return x if name in FUNCTIONS | ARITHMETIC else self._shaken(x, ulps)
 
