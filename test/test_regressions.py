@@ -225,3 +225,31 @@ def test_an_update_of_an_empty_input_with_no_stride(device):
         torch.ones(1, device=device).expand(0),
         torch.zeros(0, device=device).long(),
     )
+
+
+def test_a_scan_beside_a_deeper_store_carries_its_total(device):
+    def f(x, w, keep):
+        best = w == w.amax(1, keepdim=True)
+        alive = (best.unsqueeze(-2) * keep).amax(-1).cumprod(0)
+        return (x.softmax(-1)[..., None] * w).sum(-2), best, alive, keep.cummin(1)[0]
+
+    w, keep = torch.eye(2, 4, device=device), torch.tensor([[False, True, True, True]], device=device)
+    check(f, torch.randn(2, 2, 2, device=device), w, keep)
+
+
+def test_a_sum_that_waits_for_a_split_one_keeps_its_own_count(force, device):
+    force(strategy="split")
+    x, w = torch.randn(3, 3, device=device), torch.randn(1, device=device)
+    check(
+        lambda x, w: (x.sum(0).log_softmax(0) * w).sum(0),
+        x,
+        w,
+        then=[(x.repeat(50, 9), w)],
+        dynamic=True,
+        atol=1e-3,
+        rtol=1e-4,
+    )
+
+
+def test_the_gradient_of_hardsigmoid_in_f64(device):
+    check(F.hardsigmoid, torch.randn(9, dtype=torch.float64, device=device), grad=True, rtol=1e-14, atol=0)

@@ -13,6 +13,8 @@ from braze.frontend.rules.views import concatenate, narrow
 # The tanh form of GELU is x * sigmoid(x * (LINEAR + CUBIC * x*x)).
 GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 GELU_CUBIC = GELU_LINEAR * 0.044715
+# Eager's gradient of hardsigmoid takes 1/6 in f32, even for f64.
+SINGLE_SIXTH = 0.1666666716337204
 
 
 def quick_exp(x: Tensor) -> Tensor:
@@ -113,7 +115,7 @@ elementwise("hardswish")(lambda x: x * clamp(x + 3, 0, 6) * (1 / 6))
 elementwise("threshold", 3)(lambda x, threshold, value: (x <= threshold).where(value, x))
 elementwise("threshold_backward", 3)(lambda grad, x, threshold: (x <= threshold).where(0, grad))
 elementwise("hardtanh_backward", 4)(lambda grad, x, low, high: ((x <= low) | (x >= high)).where(0, grad))
-elementwise("hardsigmoid_backward", 2)(lambda grad, x: (abs(x) < 3).where(grad * (1 / 6), 0))
+elementwise("hardsigmoid_backward", 2)(lambda grad, x: (abs(x) < 3).where(grad * SINGLE_SIXTH, 0))
 elementwise("sigmoid_backward", 2)(lambda grad, y: grad * (1 - y) * y)
 elementwise("tanh_backward", 2)(lambda grad, y: grad * multiply_add(-y, y, 1))
 elementwise("_prelu_kernel", 2)(lambda x, slope: (x > 0).where(x, x * slope))

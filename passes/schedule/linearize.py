@@ -119,6 +119,7 @@ class Linearizer(abc.ABC):
             elif node.op == "number":
                 values[instance] = self.buffers(node.tensor)
             elif node.op == "scan":
+                assert not self.grid.tilings[node.axes[0]].loop, "a scan in a loop must carry its total"
                 values[instance] = self.across("loop.scan", node.kind, values[instance_at(node.args[0], point)], node)
             else:
                 inputs = [values[instance_at(source, point)] for source in node.inputs]

@@ -12,7 +12,7 @@ from braze.dialects.target import Cpu
 from braze.dialects.types import DType, TensorType, contiguous_strides
 from braze.passes.nest.axes import connected, normalized, reindexed
 from braze.passes.nest.nest import Nest, Node, reachable, scanned_axes
-from braze.passes.schedule.accumulators import Merge, State, combine, identity, sources
+from braze.passes.schedule.accumulators import Merge, State, combine, companions, identity, sources
 from braze.passes.schedule.cpu.copies import with_copies
 from braze.passes.schedule.cpu.planner import CpuPlanner
 from braze.passes.schedule.gpu.pairwise import plan_pairwise
@@ -198,7 +198,17 @@ def _cut(part: Part, stores: list[Node], blocks: dict[str, str]) -> tuple[list[N
         nest.loc = node.loc
         return Merge(nest, [State(partials.__getitem__)], across)[node]
 
-    later = nest.copy([store for store in stores if store in waiting], given={node: merge(node) for node in partials})
+    merged = {node: merge(node) for node in partials}
+    originals = {value: node for node, value in merged.items()}
+
+    def with_own_companions(node: Node) -> Node:
+        """A reduction that had to wait takes its companions again, since it needs their running states."""
+        if node.op != "reduce" or originals.keys().isdisjoint(taken := companions(node)):
+            return node
+        args = [*node.args[: -len(taken)], *(originals.get(companion, companion) for companion in taken)]
+        return nest.node("reduce", node.dtype, args, kind=node.kind, axes=node.axes, value=node.value)
+
+    later = nest.copy([store for store in stores if store in waiting], replace=with_own_companions, given=merged)
     return [*(store for store in stores if store not in waiting), *now], later
 
 

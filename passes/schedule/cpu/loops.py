@@ -128,7 +128,9 @@ class CpuLinearizer(Linearizer):
 
     def _shallow(self, axes: Sequence[str], states: States) -> list[Node]:
         """The stores that need just the loops that are open. Done here, they share this trip's reductions."""
+        # A scan's total is carried only through the loops of its own store.
         sweep, running = self._current[-1], {node for node, _ in states}
+        running.update(node for node in self.stage.part.accumulations if node.op == "scan")
         opened = sweep.axes[: len(sweep.axes) - len(axes) + 1]
         if len(self._current) > 1 or len(axes) == 1:
             return []
