@@ -73,7 +73,8 @@ def _add(graph: Graph, model: Node, target: Any, args: tuple[Any, ...], example:
 def _split_softmax(graph: Graph, node: Node) -> None:
     x, dim, _ = cast(tuple[Node, int, bool], node.args)
     result: Any = node.meta["val"]
-    if not result.dim():
+    # Eager takes an empty tensor of any type, and it has no maximum.
+    if not result.dim() or not result.is_floating_point() or any(isinstance(n, int) and not n for n in result.shape):
         return
     shape = list(result.shape)
     shape[dim] = 1

@@ -215,7 +215,9 @@ def test_a_size_from_data_whose_bound_passes_64_bits(device):
 
 
 def test_a_softmax_of_no_integers(device):
-    check(lambda x: x.softmax(-1) + 1, torch.zeros(3, 0, dtype=torch.int64, device=device))
+    x = torch.zeros(3, 0, dtype=torch.int64, device=device)
+    check(lambda x: x.softmax(-1) + 1, x)
+    check(lambda x, w: (x.softmax(-1) * w).sum(-1), x, x.float(), grad=True)
 
 
 def test_an_update_of_an_empty_input_with_no_stride(device):

@@ -126,8 +126,10 @@ def _fails_without_braze(f: Function, calls: list[list[Input]], settings: Settin
 
 
 def _breaks_an_assumption(f: Function, calls: list[list[Input]], settings: Settings, error: Exception) -> bool:
-    """Torch traces a size that depends on data as one that never broadcasts, and leaves the backend to assert that."""
-    if not str(error).startswith("Runtime assertion failed: a size that depends on data must equal"):
+    """Torch traces a size that depends on data as if it were never 1: it neither broadcasts nor is squeezed out."""
+    asserted = str(error).startswith("Runtime assertion failed: a size that depends on data must equal")
+    squeezed = isinstance(error, Mismatch) and error.kind == "shape" and "squeeze" in f.__code__.co_names
+    if not (asserted or squeezed):
         return False
     with LoneSelections() as watch:
         for specs in calls:

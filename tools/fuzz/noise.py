@@ -42,10 +42,10 @@ SUMS = _names("""
     nll_loss2d_backward mse_loss mse_loss_backward avg_pool2d avg_pool2d_backward _adaptive_avg_pool2d
     _adaptive_avg_pool2d_backward upsample_nearest1d_backward upsample_nearest2d_backward upsample_nearest3d_backward
 """)
-# Eager's own kernels disagree on the sign of a zero from these.
+# The sign of a zero from these is unspecified: eager's own kernels disagree on most of them.
 EITHER_ZERO = _names("""
     maximum minimum fmax fmin max min amax amin aminmax clamp clamp_min clamp_max relu hardtanh max_pool2d_with_indices
-    remainder floor_divide frac sign sgn threshold_backward hardtanh_backward
+    remainder floor_divide frac sign sgn threshold_backward hardtanh_backward cummax cummin
 """)
 # In a narrow type, eager's CPU kernels round a Python number or a step where its GPU kernels do not.
 ARITHMETIC = _names("add sub rsub mul remainder fmod floor_divide")
