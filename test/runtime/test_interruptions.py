@@ -93,8 +93,10 @@ def test_a_call_that_runs_out_of_memory(device):
 @pytest.mark.usefixtures("each_target")
 def test_threads_compile_at_once(device):
     """Dynamo takes one thread at a time. Executors, backward graphs and variants are compiled outside its lock."""
-    torch.compiler.reset()
-    together = threading.Barrier(4)
+    # With no GPU, torch crashes once the first thread that ever traced has ended. So that must be this one.
+    compile_afresh(torch.sin)(torch.ones(1))
+    # torch also refuses to enter a compiled function while another thread traces.
+    together, tracing = threading.Barrier(4, timeout=60), threading.Lock()
 
     def work(at):
         rows = 9 + at // 2
@@ -102,7 +104,8 @@ def test_threads_compile_at_once(device):
         together.wait()
         assert_same(braze.Executor(PAIRWISE.replace("16384", str(rows)), device)(a, b)[0], (a - b).sum(-1).amax(-1))
         g = eval(f"lambda x: (x * {at + 2}).softmax(0).square().sum()")
-        y = torch.compile(g, backend="braze")(a.requires_grad_())
+        with tracing:
+            y = torch.compile(g, backend="braze")(a.requires_grad_())
         together.wait()
         assert_same(torch.autograd.grad(y, a), torch.autograd.grad(g(a), a))
 
