@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import struct
 import threading
 import weakref
@@ -53,6 +54,10 @@ def recorded_by(launch: Record) -> Iterator[None]:
         _recorder.launch = None
 
 
+def _refuse_grid(kernel: Kernel, programs: int, *_: int | float) -> None:
+    raise ValueError(f"the kernel {kernel.name} needs {programs} programs, more than a grid holds")
+
+
 class Slots:
     """The parameters of a call. `pack` writes the operands into `values`, and `address` is what the driver takes."""
 
@@ -98,7 +103,8 @@ class Gpu:
     def launcher(self, call: Call) -> Launcher:
         for kernel, programs in call.launches:
             if programs > MAX_PROGRAMS:
-                raise ValueError(f"the kernel {kernel.name} needs {programs} programs, more than a grid holds")
+                # Only at the launch: tensors this large are mostly refused before it, for lack of memory.
+                return functools.partial(_refuse_grid, kernel, programs)
         if _recorder.launch is not None:
             return lambda *operands: _recorder.record(call, operands)
         slots, index, stream = Slots(call), self.index, self.current_stream(self.index)

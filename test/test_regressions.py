@@ -253,5 +253,16 @@ def test_a_sum_that_waits_for_a_split_one_keeps_its_own_count(force, device):
     )
 
 
-def test_the_gradient_of_hardsigmoid_in_f64(device):
-    check(F.hardsigmoid, torch.randn(9, dtype=torch.float64, device=device), grad=True, rtol=1e-14, atol=0)
+@pytest.mark.parametrize("f", [F.hardsigmoid, F.hardswish])
+def test_the_sixth_of_hard_activations_in_f64(f, device):
+    check(f, torch.randn(9, dtype=torch.float64, device=device), grad=True, rtol=1e-14, atol=0)
+
+
+def test_narrow_scatter_sums_stall_only_where_eagers_do(device):
+    def f(x, rows, ones):
+        spread = rows[:, None].expand_as(ones)
+        scattered = x.scatter_add(0, spread, ones), x.scatter_reduce(0, spread, ones, "sum", include_self=False)
+        return *scattered, x.index_add(0, rows, ones), x.index_put((rows,), ones, accumulate=True)
+
+    ones = torch.ones(400, 3, dtype=torch.bfloat16, device=device)
+    check(f, ones[:2] * 0, torch.zeros(400, dtype=torch.int64, device=device), ones, rtol=0, atol=0)

@@ -13,7 +13,7 @@ from braze.frontend.rules.views import concatenate, narrow
 # The tanh form of GELU is x * sigmoid(x * (LINEAR + CUBIC * x*x)).
 GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 GELU_CUBIC = GELU_LINEAR * 0.044715
-# Eager's gradient of hardsigmoid takes 1/6 in f32, even for f64.
+# Even for f64, eager takes 1/6 in f32 for the gradient of hardsigmoid, and on a GPU for hardsigmoid and hardswish too.
 SINGLE_SIXTH = 0.1666666716337204
 
 
@@ -94,6 +94,10 @@ def _mish_backward(grad: Tensor, x: Tensor) -> Tensor:
     return grad * multiply_add(x * sigmoid(x), 1 - gate * gate, gate)
 
 
+def _sixth(x: Tensor) -> Tensor:
+    return x * (SINGLE_SIXTH if x.builder.on_gpu else 1 / 6)
+
+
 @elementwise("hardswish_backward", 2)
 def _hardswish_backward(grad: Tensor, x: Tensor) -> Tensor:
     return (x <= -3).where(0, (x < 3).where(grad * multiply_add(x, 1 / 3, 0.5), grad))
@@ -110,8 +114,8 @@ elementwise("mish")(lambda x: x * _mish_gate(x))
 elementwise("celu")(lambda x, alpha=1.0: _elu(x, alpha, 1, 1 / alpha))
 elementwise("leaky_relu")(lambda x, slope=0.01: (x > 0).where(x, x * slope))
 rule("hardtanh", cheap=True)(lambda b, x, low=-1, high=1: bounded(b, x, low, high))
-elementwise("hardsigmoid")(lambda x: clamp(x + 3, 0, 6) * (1 / 6))
-elementwise("hardswish")(lambda x: x * clamp(x + 3, 0, 6) * (1 / 6))
+elementwise("hardsigmoid")(lambda x: _sixth(clamp(x + 3, 0, 6)))
+elementwise("hardswish")(lambda x: _sixth(x * clamp(x + 3, 0, 6)))
 elementwise("threshold", 3)(lambda x, threshold, value: (x <= threshold).where(value, x))
 elementwise("threshold_backward", 3)(lambda grad, x, threshold: (x <= threshold).where(0, grad))
 elementwise("hardtanh_backward", 4)(lambda grad, x, low, high: ((x <= low) | (x >= high)).where(0, grad))

@@ -47,7 +47,9 @@ def _scatter(
     bounds: Sequence[Size],
     combine: str | None = None,
     wrap: bool = False,
+    wide: bool = False,
 ) -> Tensor:
+    """With `wide`, a sum of narrow floats is rounded once, and not after each addition, where it could stall."""
     shape = indices[0].shape
     if 0 in shape:
         return base
@@ -59,6 +61,8 @@ def _scatter(
         # With repeated indices, the order of the writes shows in the result.
         decline_if(torch.are_deterministic_algorithms_enabled())
     written = b.constant(values, base.dtype, shape)
+    if wide and combine == "sum":
+        base, written = base.to(base.dtype.wide), written.to(base.dtype.wide)
     return b.pure("braze.scatter", [base.value, written.value, *operands], b.type(base.shape, base.dtype), **attrs)
 
 
@@ -147,7 +151,8 @@ def _index_put(b: Builder, x: Tensor, indices: list[Tensor | None], values: Tens
         return _spread(b, mask, x.shape, len(skipped)).where(x + value if accumulate else value, x)
     operands, index, bounds = _advanced(b, x, indices)
     values = b.reshape(values, values.shape[max(values.rank - operands[0].rank, 0) :])
-    return _scatter(b, x, values, operands, index, bounds, "sum" if accumulate else None, wrap=True)
+    # On a GPU eager sorts the indices, and adds each run of equal ones in the wide type.
+    return _scatter(b, x, values, operands, index, bounds, "sum" if accumulate else None, wrap=True, wide=b.on_gpu)
 
 
 def _scatter_along(b: Builder, x: Tensor, dim: int, indices: Tensor, values: Operand, combine: str | None) -> Tensor:
@@ -163,7 +168,8 @@ def _scatter_along(b: Builder, x: Tensor, dim: int, indices: Tensor, values: Ope
         # Looking each index up among the positions is what checks its range.
         checked = gather(b, b.positions([size], 0), [indices], INDEX_VALUES[:1], [size])
         return b.positions(x.shape, x.dim(dim)).eq(checked).where(x + values if combine else values, x)
-    return _scatter(b, x, values, [indices], *_along(x, dim), combine)
+    # Eager's GPU kernels add atomically, and its CPU kernels in a buffer of the wide type.
+    return _scatter(b, x, values, [indices], *_along(x, dim), combine, wide=not b.on_gpu)
 
 
 @rule("scatter.src scatter.value scatter.reduce scatter.value_reduce")
@@ -201,7 +207,8 @@ rule("index_fill.int_Scalar index_fill.int_Tensor")(functools.partial(_scatter_s
 @rule("index_add.default")
 def _index_add(b: Builder, x: Tensor, dim: int, indices: Tensor, values: Tensor, alpha: Any = 1) -> Tensor:
     decline_if(x.dtype is DType.BOOL)
-    return _scatter_slices(b, x, dim, indices, values if is_number(alpha, 1) else values * alpha, combine="sum")
+    scaled = values if is_number(alpha, 1) else values * alpha
+    return _scatter_slices(b, x, dim, indices, scaled, combine="sum", wide=not b.on_gpu)
 
 
 @rule("embedding_dense_backward")

@@ -185,6 +185,8 @@ assert hits
 
 def test_eight_processes_compile_one_function_at_once(tmp_path, monkeypatch):
     monkeypatch.setenv("BRAZE_CACHE_DIR", str(tmp_path))
+    # Dynamo starts CUDA if it can, and CUDA does not survive a fork.
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     script = """
 import torch, braze.frontend.backend
 def f(x):

@@ -239,7 +239,9 @@ assert os.waitpid(child, 0)[1] == 0
 
 
 def test_a_process_needs_no_triton_forks_safely_and_starts_from_the_cache(tmp_path):
-    environment = os.environ | {"BRAZE_OPTIONS": "", "BRAZE_CACHE_DIR": str(tmp_path), "PATH": ""}
+    # Dynamo starts CUDA if it can, which has threads of its own.
+    environment = os.environ | dict.fromkeys(["BRAZE_OPTIONS", "PATH", "CUDA_VISIBLE_DEVICES"], "")
+    environment["BRAZE_CACHE_DIR"] = str(tmp_path)
     for start in ("cold", "warm"):
         subprocess.run([sys.executable, "-c", PROCESS, start], env=environment, check=True)
 

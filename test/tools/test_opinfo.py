@@ -1,6 +1,7 @@
 """A seeded slice of the OpInfo sweep."""
 
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -8,7 +9,8 @@ from pathlib import Path
 
 def test_a_slice_of_the_sweep(device, tmp_path):
     # In a process of its own, since importing the database freezes torch's flags.
-    command = [Path(sys.executable).with_name("braze"), "opinfo", "--device", device, "--json", tmp_path / "out.json"]
+    braze = shutil.which("braze", path=Path(sys.executable).parent) or "braze"
+    command = [braze, "opinfo", "--device", device, "--json", tmp_path / "out.json"]
     names = ["cumsum", "digamma", "index_add", "mm", "nn.functional.layer_norm", "roll"]
     command += ["--dtypes", "float32", "int64", "--samples", "2", "--only", *names]
     output = subprocess.run(command, stdout=subprocess.PIPE, text=True).stdout

@@ -114,8 +114,14 @@ def compare_values(got: Outcome, want: Outcome, f: Function, specs: list[Input],
 
 
 def _observe_noisily(f: Function, specs: list[Input], settings: Settings, noise: Noise) -> Outcome:
-    with noise:
-        return observe(f, specs, settings)
+    try:
+        with noise:
+            return observe(f, specs, settings)
+    except (RuntimeError, IndexError):
+        # The noise has changed how much a mask selects, and what follows no longer fits.
+        if noise.sized_by_data:
+            raise Undefined from None
+        raise
 
 
 def compare_forms(got: Outcome, want: Outcome) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from braze.frontend.internals import packet, tree_leaves, tree_map_only
-from braze.tools.fuzz.torch_adapter import TorchDispatchMode
+from braze.tools.fuzz.torch_adapter import TorchDispatchMode, selections
 
 
 def _names(text: str) -> frozenset[str]:
@@ -29,7 +29,7 @@ FORMULAS = _names("""
     softplus_backward hardswish_backward hardsigmoid_backward leaky_relu_backward log_sigmoid_backward glu_backward
 """)
 PRODUCTS = _names("prod cumprod")
-# These round to the tensor's own type at each step, in any order.
+# These add in any order, and may round to the tensor's own type at each step, or only at the end.
 ACCUMULATIONS = _names("""
     scatter_add scatter_reduce index_add index_put embedding_dense_backward unfold_backward mm bmm addmm mv dot
     reflection_pad1d_backward replication_pad2d_backward max_pool2d_with_indices_backward
@@ -87,9 +87,12 @@ class Noise(TorchDispatchMode):
     def __init__(self, seed: int, ulps: float, device: str) -> None:
         super().__init__()
         self._generator, self._ulps = torch.Generator(device).manual_seed(seed), ulps
+        self._accumulates_widely = seed % 4 == 3
+        self.sized_by_data = False
 
     def _uniform(self, x: torch.Tensor) -> torch.Tensor:
-        return torch.rand(x.shape, generator=self._generator, dtype=torch.float64, device=x.device) * 2 - 1
+        drawn = torch.rand(x.shape, generator=self._generator, dtype=torch.float64, device=self._generator.device)
+        return drawn.to(x.device) * 2 - 1
 
     def _shaken(self, x: torch.Tensor, ulps: float, floor: torch.Tensor | float = 0.0) -> torch.Tensor:
         info = torch.finfo(x.dtype)
@@ -98,6 +101,7 @@ class Noise(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = packet(func).__name__, kwargs or {}
+        self.sized_by_data |= bool(selections(func, args))
         results = func(*args, **kwargs)
         floats = [result for result in tree_leaves(results) if _is_float(result)]
         scaled = name in ("add", "sub") and kwargs.get("alpha", 1) != 1
@@ -137,7 +141,7 @@ class Noise(TorchDispatchMode):
             if name == "log_sigmoid_backward" and x is args[-1]:
                 # Only eager's CPU kernel reads this saved step, which it has rounded to the narrow type.
                 x = self._shaken(x, 1)
-            x = x if name in ACCUMULATIONS else _wide(x)
+            x = x if name in ACCUMULATIONS and not self._accumulates_widely else _wide(x)
             return x if name in FUNCTIONS | ARITHMETIC else self._shaken(x, ulps)
 
         args, kwargs = tree_map_only(torch.Tensor, operand, (args, kwargs))

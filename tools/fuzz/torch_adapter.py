@@ -11,7 +11,15 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-__all__ = ["LoneSelections", "TorchDispatchMode", "call_on_fakes", "tracing_sizes_from_data", "without_caches"]
+__all__ = ["TorchDispatchMode"]
+
+
+def selections(func: Any, args: Any) -> list[torch.Tensor]:
+    """The masks among an op's arguments that decide the size of its result."""
+    if func is torch.ops.aten.nonzero.default:
+        return [args[0]]
+    operands = tree_leaves(args[1:]) if torch.Tag.dynamic_output_shape in func.tags else []
+    return [x for x in operands if isinstance(x, torch.Tensor) and x.dtype == torch.bool]
 
 
 class LoneSelections(TorchDispatchMode):
@@ -20,8 +28,7 @@ class LoneSelections(TorchDispatchMode):
     found = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.Tag.dynamic_output_shape in func.tags:
-            self.found |= any(int(x.count_nonzero()) == 1 for x in tree_leaves(args) if isinstance(x, torch.Tensor))
+        self.found |= any(int(mask.count_nonzero()) == 1 for mask in selections(func, args))
         return func(*args, **(kwargs or {}))
 
 
