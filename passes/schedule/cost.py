@@ -5,6 +5,7 @@ from collections import defaultdict
 
 from braze.dialects.elementwise import ELEMENTWISE
 from braze.dialects.expr import ceil_divide
+from braze.dialects.target import Cpu
 from braze.passes.nest.nest import Node
 from braze.passes.schedule.accumulators import sources
 from braze.passes.schedule.part import Access
@@ -60,6 +61,23 @@ class _Estimate:
         tilings = [self.tilings[axis] for axis in node.free.union(node.axes) if axis in self.tilings]
         return max(least, math.prod(t.tile for t in tilings)) * math.prod(t.unroll for t in tilings)
 
+    def _echoes(self) -> dict[Node, int]:
+        """How many threads compute each element of a tile that no access spans.
+
+        Triton gives such a tile the layout of the one that it was reduced from, with threads along the reduced lanes.
+        """
+        lanes = {axis for axis, tiling in self.tilings.items() if tiling.tile > 1}
+        spans = {access.node.free & lanes for access in self.part.accesses}
+        idle: dict[Node, int] = {}
+        echoes = {}
+        for node in self.part.nodes if len(lanes) > 2 and not isinstance(self.part.situation.target, Cpu) else ():
+            idle[node] = max((idle[source] for source in sources(node) if source.free & lanes), default=1)
+            if node.op == "reduce" and node.free.union(node.axes) & lanes in spans:
+                idle[node] = math.prod(self.tilings[axis].tile for axis in node.axes)
+            elif not any(node.free & lanes <= span for span in spans):
+                echoes[node] = min(idle[node], self.part.situation.target.warp_size)
+        return echoes
+
     def _waste(self, access: Access) -> float:
         """Memory moves in sectors, whatever part of one a program uses."""
         if access.fastest not in self.tilings or self.tilings[access.fastest].loop:
@@ -77,10 +95,10 @@ class _Estimate:
             moved[node.buffer] += access.bytes * self._waste(access) * (1 + REREAD * (len(self.contexts[node]) - 1))
             cached += self._elements(node) * self._repeats(node) * self.programs * node.dtype.itemsize
         threads = self.stage.plan.warps * target.warp_size
-        work = 0
+        work, echoes = 0, self._echoes()
         for node in part.nodes:
             cost = ELEMENTWISE[node.op].cost if node.op in ELEMENTWISE else INSTRUCTIONS.get(node.op, 2)
-            work += cost * self._elements(node, threads) * self._repeats(node)
+            work += cost * self._elements(node, threads) * self._repeats(node) * echoes.get(node, 1)
             if node.op == "reduce" and any(self.tilings[axis].tile > 1 for axis in node.axes):
                 inner = math.prod(self.trips[axis] for axis in node.axes if self.tilings[axis].loop)
                 work += ACROSS_LANES * threads * self._repeats(node) // max(inner, 1)

@@ -54,6 +54,17 @@ def test_pairwise_programs_store_no_matrix(k, device):
     assert all("600x640" not in graph.stages["fuse-reductions"] for graph in report.graphs)
 
 
+def test_a_row_sum_is_not_spread_in_the_layout_of_its_row(device):
+    """In one kernel, Triton would have each of the 32 threads of a row compute all of its exponentials."""
+
+    def f(x, w):
+        return (x.sum(-1, keepdim=True) * w).exp().sum(-1)
+
+    x, w = torch.randn(20_000, 32, device=device) / 32, torch.randn(64, device=device)
+    (graph,) = check(f, x, w, rtol=1e-4, atol=1e-4).graphs
+    assert max(kernel.ptx.count("ex2.approx") for kernel in graph.kernels) <= 64
+
+
 def test_a_chain_of_stencils_stays_small(device):
     def f(x):
         for step in range(12):
