@@ -8,6 +8,7 @@ import torch
 
 from braze.frontend.internals import get_decompositions, suggest_memory_format, tree_leaves, tree_map_only
 from braze.frontend.rules import RULES
+from braze.frontend.storage_ops import SCATTERS
 
 aten = torch.ops.aten
 
@@ -109,12 +110,11 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     widened = {op: _widened(decomposition) for op, decomposition in _named(_WIDENED).items()}
     spaced = {op: _for_wide_floats(decomposition) for op, decomposition in _named("linspace logspace").items()}
     pads = (aten.reflection_pad2d, aten.reflection_pad3d, aten.replication_pad2d, aten.replication_pad3d)
-    scatters = (aten.slice_scatter, aten.select_scatter, aten.diagonal_scatter, aten.as_strided_scatter)
     own: dict[Any, Callable[..., Any]] = {
         aten.max_unpool2d.default: _max_unpool2d,
         aten.affine_grid_generator.default: _affine_grid,
         aten.grid_sampler_2d.default: _grid_sampler,
     }
     own |= {op.default: functools.partial(_border_pad, op.default) for op in pads}
-    own |= {op.default: functools.partial(_scatter_into, op.default) for op in scatters}
+    own |= {op.default: functools.partial(_scatter_into, op.default) for op in SCATTERS}
     return _named(_AS_THEY_ARE) | widened | spaced | own

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
@@ -71,6 +72,7 @@ def slices_count_from_storage() -> bool:
     return bool(try_use_slice(base, base[1:])[1] == 2)
 
 
+@functools.cache
 def saturates_e4m3() -> bool:
     """Whether a number that is too large for `float8_e4m3fn` becomes its largest. In torch 2.11 it becomes NaN."""
     with unset_fake_temporarily():

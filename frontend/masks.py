@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch.fx import GraphModule, Interpreter, Node
 
 from braze.frontend import call_kinds, internals
+from braze.frontend.traced import ancestry
 
 PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 WRITING_OPERATORS = {"setitem", *("i" + name for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"))}
@@ -58,15 +59,10 @@ def _may_be_constant(node: Node, exposed: set[int]) -> bool:
     return isinstance(value.numel(), int) and value.numel() <= MOST_ELEMENTS and internals.is_unchanged(value)
 
 
-def _evaluated(graph: GraphModule, root: Node, constants: dict[Node, None]) -> torch.Tensor:
-    needed, pending = {root}, [root]
-    while pending:
-        fresh = set(pending.pop().all_input_nodes) - needed
-        needed |= fresh
-        pending += fresh
+def _evaluated(graph: GraphModule, root: Node, constants: set[Node]) -> torch.Tensor:
     interpreter = Interpreter(graph, garbage_collect_values=False)
     with _OnlyRepeatable():
-        for node in (node for node in constants if node in needed):
+        for node in ancestry(root, constants):
             interpreter.env[node] = interpreter.run_node(node)
     mask: torch.Tensor = interpreter.env[root]
     return mask
@@ -84,7 +80,7 @@ def _is_causal(mask: torch.Tensor) -> bool | None:
     return True if torch.where(past, shown, hidden).all() else None
 
 
-def _verdict(graph: GraphModule, mask: Node, constants: dict[Node, None]) -> bool | None:
+def _verdict(graph: GraphModule, mask: Node, constants: set[Node]) -> bool | None:
     try:
         with internals.unset_fake_temporarily(), torch.no_grad():
             return _is_causal(_evaluated(graph, mask, constants))
@@ -97,11 +93,11 @@ def drop_constant_masks(graph: GraphModule) -> None:
         return
     writers = [node for node in graph.graph.nodes if node.op != "output" and not _only_reads(node)]
     exposed = _storages(operand for node in writers for operand in node.all_input_nodes)
-    constants: dict[Node, None] = {}
+    constants: set[Node] = set()
     verdicts: dict[Node, bool | None] = {}
     for node in graph.graph.nodes:
         if all(operand in constants for operand in node.all_input_nodes) and _may_be_constant(node, exposed):
-            constants[node] = None
+            constants.add(node)
         if node.target is not F.scaled_dot_product_attention:
             continue
         given = {**dict(zip(PARAMETERS, node.args, strict=False)), **node.kwargs}

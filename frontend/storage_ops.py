@@ -13,11 +13,11 @@ from braze.frontend.traced import examples, storage
 aten = torch.ops.aten
 
 _READERS = (aten.as_strided.default, aten.as_strided_scatter.default)
-_SCATTERS = (aten.slice_scatter, aten.select_scatter, aten.diagonal_scatter, aten.as_strided_scatter)
+SCATTERS = (aten.slice_scatter, aten.select_scatter, aten.diagonal_scatter, aten.as_strided_scatter)
 
 
 def copies_storage(node: Node) -> bool:
-    return internals.packet(node.target) in _SCATTERS
+    return internals.packet(node.target) in SCATTERS
 
 
 def _may_overlap_itself(x: torch.Tensor) -> bool:

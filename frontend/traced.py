@@ -1,5 +1,6 @@
 """What tracing recorded of an FX graph's values: fake tensors and symbolic numbers, here called examples."""
 
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -19,6 +20,16 @@ def examples(tree: Any) -> list[Any]:
     nodes: list[Node] = []
     map_arg(tree, nodes.append)
     return [leaf for node in nodes for leaf in tree_leaves(node.meta.get("val"))]
+
+
+def ancestry(root: Node, among: Container[Node]) -> list[Node]:
+    """The node, and those of `among` that lead to it, in the graph's order."""
+    needed, pending = {root}, [root]
+    while pending:
+        fresh = {node for node in pending.pop().all_input_nodes if node in among} - needed
+        needed |= fresh
+        pending += fresh
+    return sorted(needed)
 
 
 def storage(example: Any) -> int | None:

@@ -24,15 +24,15 @@ class Chart(NamedTuple):
     rows: list[tuple[int, list[Bar]]]
 
 
-def _is_column(op: Op) -> bool:
+def is_shown(op: Op) -> bool:
     return op.name == "host.launch" or (op.name == "host.call" and op.attrs["kind"] != "host")
 
 
 def chart(module: Module) -> Chart:
     ops = module.main.ops
-    names = [op.attrs.get("kernel") or op.attrs["target"] for op in ops if _is_column(op)]
+    names = [op.attrs.get("kernel") or op.attrs["target"] for op in ops if is_shown(op)]
     # How many steps come before each op.
-    column = [0, *itertools.accumulate(map(_is_column, ops))]
+    column = [0, *itertools.accumulate(map(is_shown, ops))]
     growth, rows = [0] * (len(names) + 1), []
     for block in footprint(module).blocks:
         edges = [column[at] for at, _ in block.tenants] + [column[-1 if block.end is None else block.end]]

@@ -39,13 +39,11 @@ def _steps(graph: GraphReport, prefix: str) -> list[Step]:
     module, kernels = graph.executor.module, graph.kernels
     places: dict[tuple[str, str], list[Location]] = defaultdict(list)
     streams: dict[tuple[str, str], Counter[int]] = defaultdict(Counter)
-    for op in module.main.ops:
+    for op in filter(lifetimes.is_shown, module.main.ops):
         if op.name == "host.launch":
             key, inside = ("kernel", op.attrs["kernel"]), module.kernels[op.attrs["kernel"]].ops
-        elif op.name == "host.call" and op.attrs["kind"] != "host":
-            key, inside = (op.attrs["kind"], op.attrs["target"].removeprefix("object.").removesuffix(".default")), []
         else:
-            continue
+            key, inside = (op.attrs["kind"], op.attrs["target"].removeprefix("object.").removesuffix(".default")), []
         places[key] += [op.loc, *(step.loc for step in walk(inside if key not in streams else []))]
         streams[key][stream_of(op)] += 1
     return [

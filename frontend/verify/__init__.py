@@ -18,6 +18,7 @@ from braze.dialects.types import TensorType
 from braze.frontend import call_kinds, internals
 from braze.frontend.builder import Tensor
 from braze.frontend.locations import location
+from braze.frontend.traced import ancestry
 from braze.frontend.verify.tolerance import Caller, difference
 from braze.runtime.executor import Executor
 
@@ -48,13 +49,8 @@ def _evaluate(node: Node, values: Mapping[Node, Any], caller: Caller) -> Any:
 
 def _again(root: Node, eager: Mapping[Node, Any], computed: Collection[Node], caller: Caller) -> Any:
     """Compute a node once more, from the program's own values."""
-    needed, pending = {root}, [root]
-    while pending:
-        fresh = {node for node in pending.pop().all_input_nodes if node in computed} - needed
-        needed |= fresh
-        pending += fresh
     values = dict(eager)
-    for node in sorted(needed):
+    for node in ancestry(root, computed):
         values[node] = _evaluate(node, values, caller)
     return values[root]
 

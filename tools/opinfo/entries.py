@@ -46,6 +46,8 @@ def _copy(x: torch.Tensor) -> torch.Tensor:
     return copy.requires_grad_(x.requires_grad)
 
 
+# Convolutions in TF32 differ by more than the tolerance between cuDNN's algorithms.
+@torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
 def _observe(f: Callable[..., Any], inputs: list[torch.Tensor], backward: bool) -> dict[str, Any]:
     copies = list(map(_copy, inputs))
     torch.manual_seed(0)
