@@ -1,5 +1,6 @@
 """The forms of one kernel for what is known only at launch: sizes' ranges and divisors, and pointers' alignment."""
 
+import contextlib
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 
@@ -11,12 +12,16 @@ from braze.dialects.types import TensorType
 from braze.passes import llvm, ttir
 from braze.passes.nest.kernel import Kernel
 from braze.passes.schedule import is_narrow
+from braze.passes.schedule.cost import thread_ops
 from braze.passes.schedule.part import Situation
 from braze.passes.schedule.plan import Constraints
 from braze.passes.schedule.stages import Launches, Stage, stages
 from braze.passes.schedule.write import scheduled
 
 __all__ = ["Constraints", "Variant", "Variants"]
+
+# Triton takes minutes over code that is much longer.
+MOST_THREAD_OPS = 4096
 
 # What `autotune` tries, beside the default.
 ALTERNATIVES = (
@@ -48,6 +53,14 @@ def _signature(stage: Stage | None) -> Hashable:
     return stage.plan, extents, _signature(stage.finish)
 
 
+def _require_short(name: str, launches: Launches) -> None:
+    if (ops := max(map(thread_ops, launches), default=0)) > MOST_THREAD_OPS:
+        raise ValueError(
+            f"these constraints give each thread of the kernel '{name}' {ops} ops, and the most is {MOST_THREAD_OPS}: "
+            "ask for more warps, or smaller tiles"
+        )
+
+
 class Variants:
     def __init__(self, module: Module, kernel: Function, target: Target | None = None) -> None:
         """`target` is for a kernel that runs elsewhere than the rest of its module."""
@@ -70,6 +83,8 @@ class Variants:
         situation = Situation(self._target, constraints, sizes, is_narrow(kernel, sizes))
         situation.in_place = self._function.attrs.get("loop.in_place", False)
         launches = stages(kernel.nest, situation)
+        if not isinstance(self._target, Cpu) and constraints != Constraints(shrink=max(constraints.shrink, 0)):
+            _require_short(name, launches)
         plans = tuple(tuple(map(_signature, launch)) for launch in launches)
         multiples = tuple(sorted(situation.multiples.items(), key=str))
         return Variant(plans, multiples, self._coarse(misaligned), situation.narrow, launches)
@@ -82,8 +97,11 @@ class Variants:
 
     def candidates(self, sizes: Mapping[str, int], misaligned: frozenset[int]) -> list[Variant]:
         """The default first."""
-        options = [Constraints(), *(ALTERNATIVES if self._kernel else ())]
-        return list(dict.fromkeys(self.choose(sizes, misaligned, constraints) for constraints in options))
+        found = [self.choose(sizes, misaligned)]
+        for constraints in ALTERNATIVES if self._kernel else ():
+            with contextlib.suppress(ValueError):
+                found.append(self.choose(sizes, misaligned, constraints))
+        return list(dict.fromkeys(found))
 
     def lower(self, variant: Variant) -> Lowered:
         function = self._function

@@ -1,5 +1,7 @@
 """Programs that once went wrong, most of them shrunk by `braze fuzz`."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -266,3 +268,18 @@ def test_narrow_scatter_sums_stall_only_where_eagers_do(device):
 
     ones = torch.ones(400, 3, dtype=torch.bfloat16, device=device)
     check(f, ones[:2] * 0, torch.zeros(400, dtype=torch.int64, device=device), ones, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("f", "shapes"),
+    [
+        (lambda x: x.repeat_interleave(2, 1).cumsum(0), [(3, 1)]),
+        (lambda x, w: (x.argmin(-1).cumsum(0)[:, None] * w.t()).sum(0), [(9, 2), (9, 9)]),
+        (lambda x, w: x.sum(-1).cumsum(-1)[..., None] + w, [(5, 70, 4), (8,)]),
+    ],
+)
+def test_a_scan_beside_other_lanes(f, shapes, device):
+    """Triton 3.6 scanned across the wrong threads where it had laid some along an axis of size 1."""
+    (graph,) = check(f, *(torch.randn(shape, device=device) for shape in shapes), rtol=1e-4, atol=1e-4).graphs
+    scans = [scan for kernel in graph.kernels for scan in re.findall(r'(?s)"tt.scan".*?-> tensor<(\w+)>', kernel.ttir)]
+    assert scans and not any("1" in scan.split("x") for scan in scans)

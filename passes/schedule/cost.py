@@ -56,7 +56,7 @@ class _Estimate:
     def _repeats(self, node: Node) -> int:
         return sum(math.prod(self.trips[axis] for _, axis in context) for context in self.contexts[node])
 
-    def _elements(self, node: Node, least: int = 1) -> int:
+    def elements(self, node: Node, least: int = 1) -> int:
         """How many elements one program computes in one trip. Every thread computes a tile that is too small."""
         tilings = [self.tilings[axis] for axis in node.free.union(node.axes) if axis in self.tilings]
         return max(least, math.prod(t.tile for t in tilings)) * math.prod(t.unroll for t in tilings)
@@ -93,12 +93,12 @@ class _Estimate:
         for access in part.accesses:
             node = access.node
             moved[node.buffer] += access.bytes * self._waste(access) * (1 + REREAD * (len(self.contexts[node]) - 1))
-            cached += self._elements(node) * self._repeats(node) * self.programs * node.dtype.itemsize
+            cached += self.elements(node) * self._repeats(node) * self.programs * node.dtype.itemsize
         threads = self.stage.plan.warps * target.warp_size
         work, echoes = 0, self._echoes()
         for node in part.nodes:
             cost = ELEMENTWISE[node.op].cost if node.op in ELEMENTWISE else INSTRUCTIONS.get(node.op, 2)
-            work += cost * self._elements(node, threads) * self._repeats(node) * echoes.get(node, 1)
+            work += cost * self.elements(node, threads) * self._repeats(node) * echoes.get(node, 1)
             if node.op == "reduce" and any(self.tilings[axis].tile > 1 for axis in node.axes):
                 inner = math.prod(self.trips[axis] for axis in node.axes if self.tilings[axis].loop)
                 work += ACROSS_LANES * threads * self._repeats(node) // max(inner, 1)
@@ -116,6 +116,12 @@ class _Estimate:
             rows = self.programs // math.prod(part.nest.hint(part.nest.axes[block]) for block in self.stage.blocks)
             own += _Estimate(self.stage.finish, max(rows, 1)).us()
         return own
+
+
+def thread_ops(launch: list[Stage]) -> int:
+    """About how many ops a thread's code has, once a GPU's tiles are spelled out."""
+    threads = max(stage.plan.warps for stage in launch) * launch[0].part.situation.target.warp_size
+    return sum(own.elements(node, threads) for own in map(_Estimate, launch) for node in own.part.nodes) // threads
 
 
 def launches_us(launches: Launches, operand_bytes: int) -> float:

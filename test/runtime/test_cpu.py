@@ -228,6 +228,8 @@ torch.set_num_threads(2)
 x = torch.rand(1 << 20)
 want = x.sin().sum()
 f = torch.compile(lambda x: x.sin().sum(), backend="braze")
+# Dynamo starts CUDA and imports other packages, which have threads of their own.
+torch.compile(lambda x: x.cos().sum(), backend="aot_eager")(x)
 pool = len(os.listdir("/proc/self/task"))
 assert torch.isclose(f(x), want)
 assert len(os.listdir("/proc/self/task")) <= pool + (threading.active_count() - 1), "a second pool of threads"
@@ -239,9 +241,7 @@ assert os.waitpid(child, 0)[1] == 0
 
 
 def test_a_process_needs_no_triton_forks_safely_and_starts_from_the_cache(tmp_path):
-    # Dynamo starts CUDA if it can, which has threads of its own.
-    environment = os.environ | dict.fromkeys(["BRAZE_OPTIONS", "PATH", "CUDA_VISIBLE_DEVICES"], "")
-    environment["BRAZE_CACHE_DIR"] = str(tmp_path)
+    environment = os.environ | {"BRAZE_OPTIONS": "", "BRAZE_CACHE_DIR": str(tmp_path), "PATH": ""}
     for start in ("cold", "warm"):
         subprocess.run([sys.executable, "-c", PROCESS, start], env=environment, check=True)
 

@@ -88,10 +88,10 @@ def _check_text(report: Report) -> None:
                 _same_text(text.format(module), graph.stages[following], f"starting --{following} from text")
 
 
-def _traced_strides(f: Function, specs: list[Input], settings: Settings) -> list[list[int]]:
+def _traced_strides(f: Function, specs: list[Input], settings: Settings) -> list[list[int] | None]:
     """Torch's tracing does not always predict eager's strides, and a backend has nothing else to go by."""
     arguments = make_inputs(specs, settings.device, settings.grad)[0]
-    return list(map(significant_strides, call_on_fakes(f, arguments)))
+    return [significant_strides(x) if isinstance(x.numel(), int) else None for x in call_on_fakes(f, arguments)]
 
 
 def _compare(f: Function, compiled: Function, calls: list[list[Input]], settings: Settings) -> None:

@@ -42,6 +42,8 @@ SUMS = _names("""
     nll_loss2d_backward mse_loss mse_loss_backward avg_pool2d avg_pool2d_backward _adaptive_avg_pool2d
     _adaptive_avg_pool2d_backward upsample_nearest1d_backward upsample_nearest2d_backward upsample_nearest3d_backward
 """)
+# Eager may add these one element after another, so that the errors of equal elements pile up and do not cancel.
+IN_TURN = ACCUMULATIONS | {"cumsum"}
 # The sign of a zero from these is unspecified: eager's own kernels disagree on most of them.
 EITHER_ZERO = _names("""
     maximum minimum fmax fmin max min amax amin aminmax clamp clamp_min clamp_max relu hardtanh max_pool2d_with_indices
@@ -71,6 +73,9 @@ def _check_range(name: str, args: Any, operands: list[torch.Tensor]) -> None:
     # Eager folds the mean into the bias, where an infinite weight gives NaN.
     if name.endswith(("_batch_norm", "_group_norm")) and any(x.isinf().any() for x in operands[1:]):
         raise Undefined
+    # On a GPU it takes the mean square of some rows from their variance, which is NaN beside an infinity.
+    if name == "_fused_rms_norm" and operands[0].isinf().any():
+        raise Undefined
     for x in operands:
         limit = torch.finfo(x.dtype if name in ACCUMULATIONS else _wide(x).dtype).max
         if name in PRODUCTS:
@@ -87,7 +92,7 @@ class Noise(TorchDispatchMode):
     def __init__(self, seed: int, ulps: float, device: str) -> None:
         super().__init__()
         self._generator, self._ulps = torch.Generator(device).manual_seed(seed), ulps
-        self._accumulates_widely = seed % 4 == 3
+        self._adds_exactly = seed % 4 == 3
         self.sized_by_data = False
 
     def _uniform(self, x: torch.Tensor) -> torch.Tensor:
@@ -141,7 +146,9 @@ class Noise(TorchDispatchMode):
             if name == "log_sigmoid_backward" and x is args[-1]:
                 # Only eager's CPU kernel reads this saved step, which it has rounded to the narrow type.
                 x = self._shaken(x, 1)
-            x = x if name in ACCUMULATIONS and not self._accumulates_widely else _wide(x)
+            if name in IN_TURN and self._adds_exactly:
+                return x.double()
+            x = x if name in ACCUMULATIONS else _wide(x)
             return x if name in FUNCTIONS | ARITHMETIC else self._shaken(x, ulps)
 
         args, kwargs = tree_map_only(torch.Tensor, operand, (args, kwargs))

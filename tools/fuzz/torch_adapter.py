@@ -8,6 +8,7 @@ import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import config
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -33,7 +34,7 @@ class LoneSelections(TorchDispatchMode):
 
 
 def call_on_fakes(f: Callable[..., Any], arguments: Sequence[torch.Tensor]) -> Any:
-    with FakeTensorMode() as mode, enable_python_dispatcher():
+    with FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True) as mode, enable_python_dispatcher():
         return f(*map(mode.from_tensor, arguments))
 
 
