@@ -9,6 +9,9 @@ from braze.runtime.timing import Timer, trials_us
 # The default schedule keeps its place unless another beats it by more than the timings' noise.
 MARGIN = 0.98
 
+# The cache on disk may be off, full or cleared, and a kernel's bits must not change within a process.
+_winners: dict[str, int] = {}
+
 
 def launcher(
     device: Timer,
@@ -29,9 +32,10 @@ def launcher(
     )
 
     def settle(winner: int) -> Launcher:
+        winner = _winners.setdefault(key, winner)
         return adopt(candidates([winner]).get(winner, default) if winner >= 0 else default)
 
-    if (stored := cache.get(key)) is not None:
+    if (stored := _winners.get(key, cache.get(key))) is not None:
         return settle(int(stored))
     chosen: Launcher | None = None
 

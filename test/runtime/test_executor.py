@@ -10,7 +10,7 @@ import torch
 
 from braze.dialects import expr
 from braze.passes.variants import Constraints
-from braze.runtime import cpu, kernels, plans, simulator
+from braze.runtime import autotune, cpu, kernels, plans, simulator
 from braze.runtime.device import Fit
 from braze.runtime.executor import Executor
 
@@ -178,14 +178,24 @@ def test_constraints_bind_the_schedule(device):
         Constraints(warps=2.0)
 
 
-def test_autotune_on_the_cpu(tmp_path, monkeypatch):
+def test_constraints_that_unroll_too_far_are_refused(device):
+    executor = make(TOTAL.replace("200000", "131072"), device)
+    with pytest.raises(ValueError, match="ask for more warps"):
+        executor(torch.ones(131072, device=device), constraints=Constraints(warps=1, strategy="resident"))
+
+
+@pytest.mark.parametrize("kept", ["on disk", "in memory"])
+def test_autotune_on_the_cpu(kept, tmp_path, monkeypatch):
     monkeypatch.setenv("BRAZE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("BRAZE_CACHE_MIB", "9" if kept == "on disk" else "0")
+    monkeypatch.setattr(autotune, "_winners", {})
     trials = []
     monkeypatch.setattr(cpu.Processor, "time_us", lambda self, run, repeats: trials.append(run()) or -len(trials))
     for _ in range(2):
         executor = Executor(TOTAL, "cpu", {"simulate": None, "autotune": True})
         assert executor(torch.ones(200000))[0] == 200000 and len(trials) > 1
-        # The second executor finds the winner in the cache.
+        if kept == "on disk":
+            autotune._winners.clear()
         monkeypatch.setattr(cpu.Processor, "time_us", lambda *_: pytest.fail("timed again"))
 
 
