@@ -98,7 +98,7 @@ FLAGS = {
     "run": "device size seed",
     "bench": "backends only startup jobs timeout json",
     "scaling": "",
-    "fuzz": "seed count device simulate jobs seconds skip-triton elements shrink",
+    "fuzz": "seed count device simulate jobs seconds skip-triton elements static shrink",
     "opinfo": "dtypes only device simulate jobs seconds samples seed json",
     "info": "",
     "cache": "",

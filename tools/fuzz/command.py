@@ -1,6 +1,6 @@
 """Compare random programs with eager, and print a shrunk script for each that fails.
 
-A seed and --elements determine a program. The status is 1 if any failed.
+A seed, --elements and --static determine a program. The status is 1 if any failed.
 """
 
 import argparse
@@ -30,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     workers.add_arguments(parser)
     parser.add_argument("--skip-triton", action="store_true", help="with --simulate, do not compile the kernels too")
     parser.add_argument("--elements", type=positive, default=16384, help="about the most that an input holds")
+    parser.add_argument("--static", action="store_true", help="no symbolic sizes, which take most of the time")
     parser.add_argument("--shrink", type=float, default=20, metavar="SECONDS", help="time to spend on each failure")
 
 
@@ -41,7 +42,7 @@ def _check(seed: int, args: argparse.Namespace) -> Iterator[workers.Verdict]:
     def report(program: Program, failure: Failure) -> str:
         return "".join(f"# {line}\n" for line in failure.message.splitlines()) + program.script()
 
-    program = generate(seed, args.elements, Settings(args.device, args.simulate, args.skip_triton))
+    program = generate(seed, args.elements, Settings(args.device, args.simulate, args.skip_triton), args.static)
     yield "started", program.script()
     result = run(program)
     if isinstance(result, Failure):

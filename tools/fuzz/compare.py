@@ -44,7 +44,11 @@ def observe(f: Function, specs: list[Input], settings: Settings) -> Outcome:
         seeds = [Input(at, tuple(root.shape), root.dtype) for at, root in enumerate(roots)]
         cotangents = make_inputs(seeds, settings.device, False)[0]
         gradients = torch.autograd.grad(roots, list(leaves.values()), cotangents, materialize_grads=True)
-        tensors |= {f"gradient {at}": gradient.detach() for at, gradient in zip(leaves, gradients, strict=True)}
+        returned = {output.untyped_storage().data_ptr() for output in outputs}
+        for (at, leaf), gradient in zip(leaves.items(), gradients, strict=True):
+            # torch may make a returned view of an input by `as_strided`, whose gradient evens out over shared memory.
+            evened = specs[at].expanded and leaf.untyped_storage().data_ptr() in returned
+            tensors[f"gradient {at}"] = (gradient.sum(specs[at].expanded) if evened else gradient).detach()
     tensors |= {f"input memory {at}": memory for at, memory in enumerate(memories)}
     addresses = [tensor.untyped_storage().data_ptr() for tensor in (*arguments, *outputs) if tensor.numel()]
     return Outcome(tensors, list(map(significant_strides, outputs)), list(map(addresses.index, addresses)))

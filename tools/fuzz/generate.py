@@ -240,13 +240,13 @@ def _resize(rng: random.Random, inputs: dict[str, Input]) -> dict[int, int]:
     return {size: max(2, rng.choice((size, size - 1, size + 1, size + 2, size // 2, size // 5, 3))) for size in sizes}
 
 
-def generate(seed: int, elements: int, settings: Settings) -> Program:
-    """`elements` is about the most that an input holds, and `settings` names the target."""
+def generate(seed: int, elements: int, settings: Settings, static: bool = False) -> Program:
+    """`elements` is about the most that an input holds, and `settings` names the target. `static` fixes every size."""
     builder = Builder(seed, elements)
     rng = builder.random
     share = rng.choice((0.25, 0.7))
     families = [family for family in templates.FAMILIES if rng.random() < share] or list(templates.FAMILIES)
-    dynamic, sized_by_data = rng.random() < 0.2, rng.random() < 0.06
+    dynamic, sized_by_data = (rng.random() < chance and not static for chance in (0.2, 0.06))
     families += [(templates.SIZED_BY_DATA, 4)] * sized_by_data
     builder.input(builder.shape(), builder.dtype)
     # Torch is slow to trace gradients with symbolic sizes.

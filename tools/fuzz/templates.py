@@ -67,9 +67,7 @@ PAIRWISE = _lines("""
 """)
 
 SCANS = [
-    *_each("{x}.@({d})", "cumsum cumsum cumsum logcumsumexp"),
-    # Torch traces this gradient as a few ops for each element.
-    "{x}.detach().cumprod({d})",
+    *_each("{x}.@({d})", "cumsum cumsum cumsum logcumsumexp cumprod"),
     *_each("{x}.@({d})[{bit}]", "cummax cummin"),
 ]
 
