@@ -5,12 +5,13 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch.fx import GraphModule
 
 from braze.frontend import aot_cache, internals
 from braze.frontend.collectives import delay_waits
 from braze.frontend.compiled import CompiledGraph, cache_for
-from braze.frontend.decompositions import decompositions
+from braze.frontend.decompositions import cumprod_backward, decompositions
 from braze.frontend.masks import drop_constant_masks
 from braze.frontend.partition import partition
 from braze.frontend.progress import progress, without_collection
@@ -38,6 +39,7 @@ def backend(
         progress("tracing"),
         without_collection(),
         internals.backward_traced_at_once(),
+        internals.traced_as(torch.ops.aten.cumprod_backward.default, cumprod_backward),
         aot_cache.stored_in(cache, graph, example_inputs, chosen) if cache else contextlib.nullcontext(),
     ):
         compiled: Callable[..., Any] = internals.aot_autograd(

@@ -63,6 +63,13 @@ def kind(target: Any) -> str:
     return "library" if name in _LIBRARY or "attention" in name else "fallback"
 
 
+def is_foreign(target: Any) -> bool:
+    """Whether it runs code that may keep its operands or its results: a user's op, a collective, a subgraph."""
+    if isinstance(target, HigherOrderOperator):
+        return not target.name().startswith("triton_kernel_wrapper")
+    return isinstance(target, OpOverload) and target.namespace not in ("aten", "prims")
+
+
 def has_effect(target: Any, args: Any, has_results: bool) -> bool:
     """Whether the call must be kept, and kept in order among such calls."""
     if not has_results or mutates(target):

@@ -47,7 +47,8 @@ class Calls:
                 return TensorType(shape, DTYPE_OF[example.dtype], strides, device)
             case bool() | torch.SymBool():
                 return DType.BOOL
-            case int() | torch.SymInt():
+            # The ragged size of a nested tensor stands for no number.
+            case int() | torch.SymInt() if not internals.is_nested_int(example):
                 return SizeType(self.sizes(example))
             case float() | torch.SymFloat():
                 return DType.F64

@@ -16,6 +16,7 @@ from braze.dialects.writer import Writer
 from braze.frontend import internals
 from braze.frontend.aot_cache import BypassAOTAutogradCache, OutputCode
 from braze.frontend.importer import Importer
+from braze.frontend.partition import EXPOSED
 from braze.frontend.progress import progress, without_collection
 from braze.frontend.report import GraphReport, Report, open_reports
 from braze.frontend.traced import graph_device
@@ -137,12 +138,14 @@ def _refuse_fallbacks(module: Module) -> None:
 
 
 def _donated(graph: GraphModule) -> tuple[int, ...]:
-    """The saved tensors that may be overwritten: those that fill a storage which no other argument shares."""
-    examples = [node.meta.get("val") for node in graph.graph.find_nodes(op="placeholder")]
+    """The saved tensors that may be overwritten: those that fill a storage which nothing else holds."""
+    arguments = graph.graph.find_nodes(op="placeholder")
+    examples = [node.meta.get("val") for node in arguments]
     dense = {at: x for at, x in enumerate(examples) if isinstance(x, torch.Tensor) and x.layout == torch.strided}
     holders = Counter(map(internals.storage_of, dense.values()))
     return tuple(
         at
         for at in internals.take_donated_positions()
         if at in dense and holders[internals.storage_of(dense[at])] == 1 and internals.fills_storage(dense[at])
+        if not arguments[at].meta.get(EXPOSED)
     )

@@ -8,6 +8,7 @@ import torch
 
 from braze.frontend.internals import get_decompositions, suggest_memory_format, tree_leaves, tree_map_only
 from braze.frontend.rules import RULES
+from braze.frontend.rules.registry import overloads
 from braze.frontend.storage_ops import SCATTERS
 
 aten = torch.ops.aten
@@ -34,6 +35,14 @@ _WIDENED = """
 """
 
 
+# Norms, which a CPU runs on a narrow input with parameters in f32.
+_MIXED = """
+    native_layer_norm native_group_norm _native_batch_norm_legit_functional _native_batch_norm_legit.no_stats
+    _native_batch_norm_legit_no_training native_layer_norm_backward native_group_norm_backward
+    native_batch_norm_backward
+"""
+
+
 def _widened(decomposition: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(decomposition)
     def run(*args: Any, **kwargs: Any) -> Any:
@@ -47,6 +56,29 @@ def _widened(decomposition: Callable[..., Any]) -> Callable[..., Any]:
         return tree_map_only(torch.Tensor, lambda x: x.to(narrow) if x.dtype == torch.float32 else x, results)
 
     return run
+
+
+def _mixed_norm(op: Any, x: torch.Tensor, *args: Any) -> Any:
+    """Eager then keeps the statistics and the parameters' gradients in f32, and the traced ops would round them."""
+    if not x.is_cpu or x.element_size() >= 4:
+        return NotImplemented
+    if not any(isinstance(arg, torch.Tensor) and arg.dtype == torch.float32 for arg in args):
+        return NotImplemented
+    first, *rest = op(*tree_map_only(torch.Tensor, torch.Tensor.float, (x, *args)))
+    return None if first is None else first.to(x.dtype), *rest
+
+
+def cumprod_backward(grad: torch.Tensor, x: torch.Tensor, dim: int, products: torch.Tensor) -> torch.Tensor:
+    """Torch traces this with a few ops for each position, since it cannot look for zeros.
+
+    Before the first zero, an element's gradient is the sum of the later terms over that element. The first zero's is
+    the sum of the terms up to the next, as they would be with 1 in its place. Past it there is none.
+    """
+    zeros = (x == 0).cumsum(dim)
+    first = (x == 0) & (zeros == 1)
+    later = torch.where(zeros == 0, grad * products.conj(), 0).flip(dim).cumsum(dim).flip(dim)
+    revived = torch.where(zeros == 1, grad * x.masked_fill(first, 1).cumprod(dim).conj(), 0).sum(dim, keepdim=True)
+    return torch.where(zeros == 0, later / x.conj(), torch.where(first, revived, 0))
 
 
 def _for_wide_floats(decomposition: Callable[..., Any]) -> Callable[..., Any]:
@@ -117,4 +149,5 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     }
     own |= {op.default: functools.partial(_border_pad, op.default) for op in pads}
     own |= {op.default: functools.partial(_scatter_into, op.default) for op in SCATTERS}
+    own |= {op: functools.partial(_mixed_norm, op) for name in _MIXED.split() for op in overloads(name)}
     return _named(_AS_THEY_ARE) | widened | spaced | own

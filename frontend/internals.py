@@ -5,9 +5,11 @@ import dataclasses
 import functools
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
+from unittest import mock
 
 import sympy
 import torch
+from torch._C import DispatchKey
 from torch._decomp import get_decompositions
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config as functorch_config
@@ -19,7 +21,7 @@ from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import unset_fake_temporarily
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import is_nested_int, statically_known_true
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
@@ -29,6 +31,7 @@ __all__ = [
     "TorchDispatchMode",
     "aot_autograd",
     "get_decompositions",
+    "is_nested_int",
     "suggest_memory_format",
     "tree_leaves",
     "tree_map",
@@ -143,6 +146,17 @@ def retains_graph() -> bool:
 def backward_traced_at_once() -> Any:
     """Inside, AOTAutograd hands over a backward graph with its forward graph, so that one cache entry holds both."""
     return functorch_config.patch(force_non_lazy_backward_lowering=True)
+
+
+@contextlib.contextmanager
+def traced_as(op: OpOverload, function: Callable[..., Any]) -> Iterator[None]:
+    """Inside, tracing takes `function` for an op that C++ would split before any table of decompositions sees it."""
+    try:
+        with mock.patch.dict(op.py_kernels, {DispatchKey.CompositeImplicitAutograd: function}):
+            op._dispatch_cache.clear()
+            yield
+    finally:
+        op._dispatch_cache.clear()
 
 
 def boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:

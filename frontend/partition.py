@@ -12,7 +12,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from braze.frontend import internals
-from braze.frontend.call_kinds import draws_random, kind
+from braze.frontend.call_kinds import draws_random, is_foreign, kind
 from braze.frontend.index_fill import mask_filled_slices
 from braze.frontend.rules import RULES
 from braze.frontend.statistics import NORM_STEPS, split_statistics
@@ -22,6 +22,9 @@ aten = torch.ops.aten
 
 # The key in a node's `meta` that asks for sums in one fixed order.
 ORDERED = "braze_ordered"
+
+# The key that marks a saved tensor which other code may still hold.
+EXPOSED = "braze_exposed"
 
 # A reduction's result is computed again when it has this many times the elements of all that it comes from.
 GROWTH = 4
@@ -128,6 +131,15 @@ def _save_copies_of_mutated_inputs(forward: Graph, backward: Graph, own_outputs:
             end.update_arg(0, tuple(outputs))
 
 
+def _mark_exposed(forward: Graph, backward: Graph) -> None:
+    """AOTAutograd donates a saved tensor to the backward graph even if a user's op has kept it."""
+    calls = [node for node in forward.nodes if is_foreign(node.target)]
+    items = [user for node in calls for user in node.users if user.target is operator.getitem]
+    exposed = set(map(storage, examples([calls, items, [node.all_input_nodes for node in calls]])))
+    for node in backward.find_nodes(op="placeholder"):
+        node.meta[EXPOSED] = storage(node.meta.get("val")) in exposed
+
+
 def _draws_again(forward: Graph, backward: Graph) -> bool:
     """Whether both graphs make one draw, with nothing around it to restore the generator."""
     bare = [node for node in forward.nodes if isinstance(node.target, internals.OpOverload)]
@@ -154,4 +166,5 @@ def partition(joint: GraphModule, inputs: Any, **settings: Any) -> tuple[GraphMo
         forward, backward = internals.min_cut_partition(joint, inputs, costs, **settings)
     _order_compared_sums(forward.graph, backward.graph)
     _save_copies_of_mutated_inputs(forward.graph, backward.graph, settings["num_fwd_outputs"])
+    _mark_exposed(forward.graph, backward.graph)
     return forward, backward

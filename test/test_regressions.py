@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import assert_same, check, compile_afresh
+from torch import nn
 
 import braze
 from braze.dialects import text
@@ -283,3 +284,51 @@ def test_a_scan_beside_other_lanes(f, shapes, device):
     (graph,) = check(f, *(torch.randn(shape, device=device) for shape in shapes), rtol=1e-4, atol=1e-4).graphs
     scans = [scan for kernel in graph.kernels for scan in re.findall(r'(?s)"tt.scan".*?-> tensor<(\w+)>', kernel.ttir)]
     assert scans and not any("1" in scan.split("x") for scan in scans)
+
+
+@pytest.mark.parametrize("make", [lambda: nn.BatchNorm2d(4), lambda: nn.GroupNorm(2, 4), lambda: nn.LayerNorm(16)])
+def test_a_cpu_norm_with_f32_parameters_keeps_its_statistics_in_f32(make):
+    torch.manual_seed(0)
+    norm, x, grad = make(), (torch.randn(8, 4, 16, 16) + 50.1).bfloat16(), (torch.randn(8, 4, 16, 16) + 1).bfloat16()
+    want = torch.autograd.grad(norm(x.float()), norm.parameters(), grad.float())
+    y = compile_afresh(norm, strict=True, verify=True)(x)
+    assert y.dtype == x.dtype
+    assert_same(torch.autograd.grad(y, norm.parameters(), grad), want, rtol=1e-4, atol=2e-2)
+
+
+@pytest.mark.gpu
+def test_a_gpu_batch_norm_with_f32_parameters_keeps_its_statistics_in_f32():
+    norm, grad = nn.BatchNorm2d(4).cuda(), (torch.randn(8, 4, 16, 16, device="cuda") + 1).bfloat16()
+    x = (torch.randn(8, 4, 16, 16, device="cuda") + 50.1).bfloat16()
+    want = torch.autograd.grad(norm(x.float()), norm.parameters(), grad.float())
+    assert_same(torch.autograd.grad(compile_afresh(norm)(x), norm.parameters(), grad), want, rtol=1e-4, atol=2e-2)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_gradient_of_cumprod_does_not_grow_with_its_length(dynamic, device):
+    x = torch.rand(4, 300, device=device) * 0.2 + 0.9
+    x[1, 0] = x[2, 7] = x[2, 200] = x[3, -1] = 0
+    report = check(lambda x: x.cumprod(1), x, grad=True, dynamic=dynamic, strict=True, rtol=1e-4, atol=1e-4)
+    assert report.graphs[1].launches <= 3
+
+
+def test_the_gradient_of_cumprod_of_few_or_complex_numbers(device):
+    shapes = [((), torch.float32), ((0, 2), torch.float32), ((1, 2), torch.float32), ((5, 2), torch.complex64)]
+    inputs = [torch.randn(shape, dtype=dtype, device=device, requires_grad=True) for shape, dtype in shapes]
+
+    def f(*inputs):
+        return sum(x.cumprod(0).abs().sum() for x in inputs)
+
+    assert_same(*(torch.autograd.grad(g(*inputs), inputs) for g in (compile_afresh(f), f)))
+
+
+@pytest.mark.usefixtures("each_target")
+def test_a_jagged_nested_tensor(device):
+    def f(x):
+        return (x.sin() * 2).values()
+
+    rows = [torch.randn(length, 4, device=device) for length in (2, 3)]
+    x = torch.nested.nested_tensor(rows, layout=torch.jagged, requires_grad=True)
+    got, want = compile_afresh(f)(x), f(x)
+    assert_same(got, want)
+    assert_same(*(torch.autograd.grad(y.sum(), x)[0].values() for y in (got, want)))

@@ -196,3 +196,21 @@ def test_what_a_user_s_op_keeps_is_not_overwritten(device):
 
     check(f, torch.randn(8, device=device))
     torch.testing.assert_close(kept[2::4] + kept[3::4], kept[0::4] + kept[1::4])
+
+
+def test_what_a_user_s_op_keeps_is_not_donated_to_the_backward_graph(device):
+    seen, table = [], torch.arange(4.0, device=device).view(2, 2)
+
+    @torch.library.custom_op("braze_test::look_up", mutates_args=())
+    def look_up(x: torch.Tensor) -> torch.Tensor:
+        seen.append(x.detach())
+        return table
+
+    look_up.register_fake(torch.empty_like)
+
+    def f(x):
+        y = x @ x
+        return y.sin(), x * look_up(y.detach())
+
+    check(f, torch.ones(2, 2, device=device), grad=True)
+    assert table.tolist() == [[0, 1], [2, 3]] and all(y.tolist() == [[2, 2], [2, 2]] for y in seen)
