@@ -45,8 +45,8 @@ types: $(INSTALLED)
 	ln -s $(abspath $(wildcard api/*.py) dialects passes runtime frontend tools) build/mypy/braze
 	$(BIN)/mypy
 
-# The plot needs the extra `docs`.
 docs: $(INSTALLED)
+	$(if $(INSTALLED),$(BIN)/python -m pip install --quiet --editable ".[docs]")
 	$(BIN)/python -m braze.tools.reference docs/dialect.md
 	$(BIN)/python docs/plot.py
 

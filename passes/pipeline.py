@@ -17,7 +17,7 @@ from braze.passes.ttir import LowerToTTIR
 
 FUSION: tuple[Pass, ...] = (ChannelsLast(), PadProducts(), FuseElementwise(), FuseReductions(), FuseIndependent())
 HOST: tuple[Pass, ...] = (OrderLaunches(), Bufferize(), AssignStreams(), ReuseBuffers())
-# The executor does these for each signature of inputs, through `variants.py`.
+# The executor does their work for each signature of inputs, in `variants.py`.
 KERNELS: tuple[Pass, ...] = (Schedule(), LowerToLLVM(), LowerToTTIR())
 
 LEVELS = (FUSION, HOST, KERNELS)

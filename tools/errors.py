@@ -1,4 +1,4 @@
-"""How the commands fail: with one line on standard error and status 1."""
+"""How the commands fail: with one line on standard error, and no traceback."""
 
 import argparse
 import os
