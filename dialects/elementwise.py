@@ -33,6 +33,9 @@ LIBM_UNARY = (
 )
 LIBM_BINARY = ("pow", "atan2", "hypot", "nextafter", "copysign")
 
+# A GPU's code for these has loops and many branches. LLVM takes minutes over a few hundred copies.
+BRANCHING = ("sin", "cos", "tan", "lgamma", "pow")
+
 ELEMENTWISE = {
     **{name: Elementwise(1, FLOAT, f"C's `{name}`.", 16) for name in LIBM_UNARY},
     **{name: Elementwise(2, FLOAT, f"C's `{name}`.", 24) for name in LIBM_BINARY},

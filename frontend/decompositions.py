@@ -74,6 +74,8 @@ def cumprod_backward(grad: torch.Tensor, x: torch.Tensor, dim: int, products: to
     Before the first zero, an element's gradient is the sum of the later terms over that element. The first zero's is
     the sum of the terms up to the next, as they would be with 1 in its place. Past it there is none.
     """
+    if not x.dim() or x.shape[dim] == 1:
+        return grad
     zeros = (x == 0).cumsum(dim)
     first = (x == 0) & (zeros == 1)
     later = torch.where(zeros == 0, grad * products.conj(), 0).flip(dim).cumsum(dim).flip(dim)

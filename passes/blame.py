@@ -14,7 +14,7 @@ def _op_at_hand(error: Exception) -> Location | None:
         return error.location if error.location.origin else None
     for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
         for value in frame.f_locals.values():
-            if isinstance(value, Op | Node) and value.loc != UNKNOWN:
+            if isinstance(value, Op | Node) and getattr(value, "loc", UNKNOWN) != UNKNOWN:
                 return value.loc
     return None
 

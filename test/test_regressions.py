@@ -332,3 +332,51 @@ def test_a_jagged_nested_tensor(device):
     got, want = compile_afresh(f)(x), f(x)
     assert_same(got, want)
     assert_same(*(torch.autograd.grad(y.sum(), x)[0].values() for y in (got, want)))
+
+
+SCAN_BESIDE_AN_ORDERED_SUM = """
+func.func @main(%x: tensor<ROWSx8xf32>) -> (tensor<ROWSx8xf32>, tensor<8xf32>) {
+  %0:2 = call @both(%x) : (tensor<ROWSx8xf32>) -> (tensor<ROWSx8xf32>, tensor<8xf32>)
+  return %0#0, %0#1 : tensor<ROWSx8xf32>, tensor<8xf32>
+}
+func.func private @both(%x: tensor<ROWSx8xf32>) -> (tensor<ROWSx8xf32>, tensor<8xf32>)
+    attributes {loop.axes = {i0 = 8, i1 = ROWS}} {
+  %scans = "loop.output"() : () -> tensor<ROWSx8xf32>
+  %sums = "loop.output"() : () -> tensor<8xf32>
+  %0 = "loop.load"(%x) {index = "i0 + 8*i1"} : (tensor<ROWSx8xf32>) -> f32
+  %1 = "loop.scan"(%0) {axes = ["i1"], kind = "sum"} : (f32) -> f32
+  "loop.store"(%scans, %1) {index = "i0 + 8*i1"} : (tensor<ROWSx8xf32>, f32) -> ()
+  %2 = "loop.reduce"(%0) {axes = ["i1"], kind = "sum", ordered = true} : (f32) -> f32
+  "loop.store"(%sums, %2) {index = "i0"} : (tensor<8xf32>, f32) -> ()
+  return %scans, %sums : tensor<ROWSx8xf32>, tensor<8xf32>
+}"""
+
+
+@pytest.mark.usefixtures("each_target")
+@pytest.mark.parametrize("rows", [12, 40])
+def test_a_scan_along_the_axis_of_an_ordered_sum(rows, device):
+    """Such a sum takes its elements in copies of the code, and the scan began anew in each."""
+    x = torch.randn(rows, 8, device=device)
+    executor = braze.Executor(SCAN_BESIDE_AN_ORDERED_SUM.replace("ROWS", str(rows)), device)
+    assert_same(executor(x), [x.cumsum(0), x.sum(0)], rtol=1e-5, atol=1e-5)
+
+
+def test_pairwise_work_has_few_copies_of_a_sine(device):
+    """Each copy is eight sines for a thread. With 512 of those, Triton took minutes."""
+    x, w = torch.randn(2000, 16, device=device), torch.randn(16, device=device)
+    (graph,) = check(lambda x, w: (x[..., None] * w).sin().sum(-2), x, w, rtol=1e-4, atol=1e-4).graphs
+    assert sum(kernel.ttir.count("__nv_sinf") for kernel in graph.kernels) <= 8
+
+
+@pytest.mark.usefixtures("each_target")
+def test_row_and_column_sums_that_need_each_other(device):
+    """Both row sums shared one loop and both column sums another, so that each loop waited for the other."""
+
+    def f(x):
+        rows, columns = x.sum(1, keepdim=True), x.sum(0, keepdim=True)
+        return x + (x * columns).sum(1, keepdim=True) + (x * rows).sum(0, keepdim=True)
+
+    x = torch.randn(40, 40, device=device)
+    (graph,) = check(f, x, rtol=1e-4, atol=1e-3).graphs
+    executor = braze.Executor(graph.stages["import"], device)
+    assert_same(executor(x, constraints=Constraints(strategy="loop"))[0], f(x), rtol=1e-4, atol=1e-3)

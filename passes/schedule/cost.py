@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 
-from braze.dialects.elementwise import ELEMENTWISE
+from braze.dialects.elementwise import BRANCHING, ELEMENTWISE
 from braze.dialects.expr import ceil_divide
 from braze.dialects.target import Cpu
 from braze.passes.nest.nest import Node
@@ -17,6 +17,8 @@ REREAD = 0.8
 # Instructions, beside those of `ELEMENTWISE`. A reduction across lanes costs each thread its shuffles.
 INSTRUCTIONS = {"constant": 0, "number": 0, "load": 1, "store": 1, "philox": 20, "scan": 8, "check": 4}
 ACROSS_LANES = 24
+# To the compiler, an op with branches is like this many others.
+BRANCHING_OPS = 32
 # Partial results may take this much memory, or half as much as the operands.
 FREE_SCRATCH = 8 << 20
 
@@ -121,7 +123,8 @@ class _Estimate:
 def thread_ops(launch: list[Stage]) -> int:
     """About how many ops a thread's code has, once a GPU's tiles are spelled out."""
     threads = max(stage.plan.warps for stage in launch) * launch[0].part.situation.target.warp_size
-    return sum(own.elements(node, threads) for own in map(_Estimate, launch) for node in own.part.nodes) // threads
+    nodes = ((own.elements(node, threads), node.op) for own in map(_Estimate, launch) for node in own.part.nodes)
+    return sum(elements * (BRANCHING_OPS if op in BRANCHING else 1) for elements, op in nodes) // threads
 
 
 def launches_us(launches: Launches, operand_bytes: int) -> float:

@@ -35,6 +35,8 @@ class Linearizer(abc.ABC):
 
     def __init__(self, stage: Stage, grid: Grid, builder: Builder, buffers: Callable[[Value], Value]) -> None:
         self.stage, self.grid, self.ops, self.buffers = stage, grid, builder, buffers
+        copied = [axis for axis, tiling in stage.plan.tilings if tiling.unroll > 1]
+        assert stage.part.scanned.isdisjoint(copied), "a scan carries no total from one copy of the code to the next"
         self.sweeps = sweeps(stage)
         self.values: States = {}
         # The stores whose sweeps are still to be written.

@@ -1,5 +1,7 @@
 """Groups a stage's reductions and stores into sweeps: loops that serve several of them with one read."""
 
+import graphlib
+from collections import defaultdict
 from typing import NamedTuple
 
 from braze.passes.nest.nest import Node
@@ -17,6 +19,14 @@ class Sweep(NamedTuple):
 
 def sweeps(stage: Stage) -> dict[Node, Sweep]:
     """The sweep of each reduction and store that needs a loop."""
+    found = _grouped(stage, strictly=False)
+    # A sweep along rows and one along columns can each hold a reduction that needs one of the other's.
+    crossed = len({sweep.axes for sweep in found.values()}) > 1
+    return _grouped(stage, strictly=True) if crossed and _has_cycle(stage.part.nodes, found) else found
+
+
+def _grouped(stage: Stage, strictly: bool) -> dict[Node, Sweep]:
+    """`strictly`, a level counts the earlier sweeps over any axes."""
     looped = [axis for axis, tiling in stage.plan.tilings if tiling.loop]
     # A scan carries one total from trip to trip, so its loop is the innermost.
     looped.sort(key=stage.part.scanned.__contains__)
@@ -29,10 +39,25 @@ def sweeps(stage: Stage) -> dict[Node, Sweep]:
         if node.op not in ("reduce", "store") or not axes:
             continue
         if axes not in levels:
-            level = levels[axes] = {}
+            level, counted = levels.setdefault(axes, {}), set(looped if strictly else axes)
             for other in nodes:
-                closes = other.op == "reduce" and not set(axes).isdisjoint(other.axes)
+                closes = other.op == "reduce" and not counted.isdisjoint(other.axes)
                 level[other] = max(map(level.__getitem__, sources(other)), default=0) + closes
         is_store = node.op == "store"
         found[node] = Sweep(axes, () if is_store else varying, levels[axes][node] - (not is_store))
     return found
+
+
+def _has_cycle(nodes: list[Node], found: dict[Node, Sweep]) -> bool:
+    nearest: dict[Node, set[Sweep]] = {}
+    needs: dict[Sweep, set[Sweep]] = defaultdict(set)
+    for node in nodes:
+        nearest[node] = set().union(*map(nearest.__getitem__, sources(node)))
+        if node in found:
+            needs[found[node]] |= nearest[node]
+            nearest[node] = {found[node]}
+    try:
+        graphlib.TopologicalSorter(needs).prepare()
+    except graphlib.CycleError:
+        return True
+    return False

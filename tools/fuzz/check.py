@@ -13,6 +13,7 @@ from braze.frontend import internals
 from braze.frontend.backend import backend
 from braze.frontend.report import Report, explain
 from braze.passes import pipeline
+from braze.passes.blame import is_blamed
 from braze.passes.variants import Constraints, Variants
 from braze.runtime.simulator import Simulator
 from braze.tools.fuzz.compare import Function, Mismatch, compare_forms, compare_values, observe, significant_strides
@@ -121,7 +122,9 @@ def _fails_without_braze(f: Function, calls: list[list[Input]], settings: Settin
     try:
         _compare(f, _compiled(f, aten, settings), calls, settings)
     except Exception as other:
-        return type(other) is type(error)
+        # With other decompositions, torch may refuse a program at another step.
+        refused = not isinstance(error, Mismatch) and not is_blamed(getattr(error, "inner_exception", error))
+        return type(other) is type(error) or (refused and not isinstance(other, Mismatch))
     return False
 
 

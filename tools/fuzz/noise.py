@@ -52,6 +52,8 @@ EITHER_ZERO = _names("""
 # In a narrow type, eager's CPU kernels round a Python number or a step where its GPU kernels do not.
 ARITHMETIC = _names("add sub rsub mul remainder fmod floor_divide")
 
+TINY = torch.finfo(torch.float32).tiny
+
 
 class Undefined(Exception):
     """The result depends on whether a step overflows or underflows, and so on the order of a reduction."""
@@ -116,7 +118,9 @@ class Noise(TorchDispatchMode):
         if floats and (inexact or name in ARITHMETIC):
             again = self._again(func, "addcmul" if scaled else name, args, kwargs, floats[0].dtype)
             for result, other in zip(floats, again, strict=True):
-                result.copy_(other)
+                # A GPU's quick exponential flushes a denormal result to zero.
+                flushed = (result.abs() < TINY) & (self._uniform(result) < 0)
+                result.copy_(other.masked_fill(flushed, 0) if name in SUMS or name in FORMULAS else other)
         if inexact or name in ARITHMETIC or name in EITHER_ZERO:
             # The sign of a NaN that an op makes differs between eager's own devices.
             for result in floats:
@@ -157,4 +161,7 @@ class Noise(TorchDispatchMode):
         elif name in ("_softmax_backward_data", "_log_softmax_backward_data"):
             args = (*args[:3], args[0].dtype)
         results = [result for result in tree_leaves(func(*args, **kwargs)) if _is_float(result)]
+        if name in PRODUCTS and dtype.itemsize < 4:
+            # Eager's GPU kernels round each step, and so do the formulas for the gradients.
+            return [self._shaken(result.to(dtype), 2) for result in results]
         return [self._shaken(result, ulps, floor) if ulps else result for result in results]

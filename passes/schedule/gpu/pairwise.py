@@ -7,8 +7,9 @@ each vector that is loaded serves several of them from registers.
 import math
 from dataclasses import replace
 
+from braze.dialects.elementwise import BRANCHING
 from braze.dialects.expr import ceil_divide
-from braze.passes.nest.nest import reachable
+from braze.passes.nest.nest import Node, reachable
 from braze.passes.schedule.part import Part
 from braze.passes.schedule.plan import Plan, Tiling, power_above, power_below
 
@@ -22,6 +23,7 @@ ACCUMULATORS = 64
 HELD_NUMBERS = 80
 INNER_UNROLL = 4
 MOST_UNROLL = 32
+MOST_BRANCHING = 64
 PROGRAMS_PER_PROCESSOR = 4
 MOST_COPIED = 12 << 20
 
@@ -92,6 +94,7 @@ def plan_pairwise(part: Part, may_split: bool) -> Plan | None:
             tilings[axis] = Tiling(part.vector, 2, loop=True)
             continue
         tilings[axis] = _unrolled(part, axis, min(MOST_UNROLL, HELD_NUMBERS // copies), INNER_UNROLL)
+    _bound_branches(part, tilings, 32 * warps)
 
     for axis in [*outer, lane] if may_split else []:
         tiling = tilings[axis]
@@ -100,6 +103,22 @@ def plan_pairwise(part: Part, may_split: bool) -> Plan | None:
             tilings[axis] = replace(tiling, programs=max(share, 1))
             programs *= share
     return Plan(tuple((axis, tilings[axis]) for axis in [*(a for a in part.order[::-1] if a != lane), lane]), warps)
+
+
+def _bound_branches(part: Part, tilings: dict[str, Tiling], threads: int) -> None:
+    """Halve the most copies until a thread has few enough of the ops that are slow to compile."""
+
+    def copies(node: Node) -> int:
+        own = [tilings[axis] for axis in node.free]
+        return ceil_divide(math.prod(tiling.tile for tiling in own), threads) * math.prod(t.unroll for t in own)
+
+    nodes = [node for node in part.nodes if node.op in BRANCHING]
+    axes = sorted({axis for node in nodes for axis in node.free})
+    while axes and sum(map(copies, nodes)) > MOST_BRANCHING:
+        axis = max(axes, key=lambda axis: tilings[axis].unroll)
+        if (tiling := tilings[axis]).unroll == 1:
+            return
+        tilings[axis] = replace(tiling, unroll=tiling.unroll // 2, loop=tiling.loop or tiling.resident)
 
 
 def _unrolled(part: Part, axis: str, whole: int, unroll: int) -> Tiling:

@@ -202,6 +202,8 @@ class Streaming:
     def _tiling(self, axis: str) -> Tiling:
         part, extent = self.part, self.part.extents[axis]
         forced = dict(self.constraints.tiles).get(axis)
+        if axis in part.ordered & part.scanned:
+            return Tiling(loop=True)
         if axis in part.ordered | part.cases:
             short = part.is_static(axis) and 0 < extent <= MOST_COPIES
             return Tiling(1, extent) if short else Tiling(1, LOOP_UNROLL, loop=True)
