@@ -75,8 +75,10 @@ def _check_range(name: str, args: Any, operands: list[torch.Tensor]) -> None:
     # Eager folds the mean into the bias, where an infinite weight gives NaN.
     if name.endswith(("_batch_norm", "_group_norm")) and any(x.isinf().any() for x in operands[1:]):
         raise Undefined
-    # On a GPU it takes the mean square of some rows from their variance, which is NaN beside an infinity.
-    if name == "_fused_rms_norm" and operands[0].isinf().any():
+    if name == "native_layer_norm_backward" and args[5] is not None and args[5].isinf().any():
+        raise Undefined
+    # These keep a running mean, which is an infinity or NaN by where in the row an infinity stands.
+    if name in ("var_mean", "_fused_rms_norm") and operands[0].isinf().any():
         raise Undefined
     for x in operands:
         limit = torch.finfo(x.dtype if name in ACCUMULATIONS else _wide(x).dtype).max
@@ -118,8 +120,8 @@ class Noise(TorchDispatchMode):
         if floats and (inexact or name in ARITHMETIC):
             again = self._again(func, "addcmul" if scaled else name, args, kwargs, floats[0].dtype)
             for result, other in zip(floats, again, strict=True):
-                # A GPU's quick exponential flushes a denormal result to zero.
-                flushed = (result.abs() < TINY) & (self._uniform(result) < 0)
+                # A sum within its error of zero may cancel exactly, and a GPU's quick exponential flushes denormals.
+                flushed = (result.abs() < (other - result).abs() + TINY) & (self._uniform(result) < 0)
                 result.copy_(other.masked_fill(flushed, 0) if name in SUMS or name in FORMULAS else other)
         if inexact or name in ARITHMETIC or name in EITHER_ZERO:
             # The sign of a NaN that an op makes differs between eager's own devices.
