@@ -66,6 +66,8 @@ class CompiledGraph(OutputCode):
 
     def __call__(self, inputs: Any) -> list[Any]:
         donates = bool(self._donated) and not internals.retains_graph()
+        # The user's code may have kept one, as a hook for saved tensors can.
+        donates = donates and all(internals.holds_alone(inputs, at) for at in self._donated)
         return (self._runs.get(donates) or self.build(donates))(inputs)
 
     def build(self, donates: bool = False) -> Run:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import sys
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 from unittest import mock
@@ -141,6 +142,11 @@ def take_donated_positions() -> list[int]:
 def retains_graph() -> bool:
     """Whether the backward pass under way must leave its saved tensors as they are."""
     return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def holds_alone(tensors: list[Any], at: int) -> bool:
+    """Whether nothing but the list holds that tensor, and no other tensor its storage. Asking adds one to each."""
+    return sys.getrefcount(tensors[at]) <= 2 and torch._C._storage_Use_Count(tensors[at].untyped_storage()._cdata) <= 2
 
 
 def backward_traced_at_once() -> Any:

@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from support import check, compile_afresh
+from support import assert_same, check, compile_afresh
 
 import braze
 from braze.passes import pipeline
@@ -223,3 +223,22 @@ def test_random_programs(device, seed, monkeypatch):
     check(program, *random_arguments(seed, device, overlapping), dynamic=seed % 4 == 2)
     monkeypatch.setattr(pipeline, "HOST", (Bufferize(),))
     check(program, *random_arguments(seed, device, overlapping))
+
+
+@pytest.mark.usefixtures("each_target")
+@pytest.mark.parametrize("held", [None, lambda tensor: tensor, torch.Tensor.detach], ids=["no", "itself", "an alias"])
+def test_a_saved_tensor_is_donated_unless_a_hook_keeps_it(held, device):
+    def f(x):
+        return ((x @ x).tanh() @ x).sin().sum()
+
+    def pack(tensor):
+        kept.extend([(held(tensor), tensor.clone())] if held else [])
+        return tensor
+
+    compiled, kept, x = compile_afresh(f), [], torch.randn(4, 4, device=device, requires_grad=True)
+    with braze.explain() as report:
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+            loss = compiled(x)
+        assert_same(torch.autograd.grad(loss, x), torch.autograd.grad(f(x), x), rtol=1e-4, atol=1e-4)
+    assert all(torch.equal(*pair) for pair in kept)
+    assert ("braze.donated" in report.graphs[1].stages["import"]) == (held is None)
