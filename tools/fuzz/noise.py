@@ -42,8 +42,8 @@ SUMS = _names("""
     nll_loss2d_backward mse_loss mse_loss_backward avg_pool2d avg_pool2d_backward _adaptive_avg_pool2d
     _adaptive_avg_pool2d_backward upsample_nearest1d_backward upsample_nearest2d_backward upsample_nearest3d_backward
 """)
-# Eager may add these one element after another, so that the errors of equal elements pile up and do not cancel.
-IN_TURN = ACCUMULATIONS | {"cumsum"}
+# Eager's errors in these do not cancel: it adds equal elements one after another, or overflows early.
+BIASED = ACCUMULATIONS | {"cumsum", "sinh", "cosh"}
 # The sign of a zero from these is unspecified: eager's own kernels disagree on most of them.
 EITHER_ZERO = _names("""
     maximum minimum fmax fmin max min amax amin aminmax clamp clamp_min clamp_max relu hardtanh max_pool2d_with_indices
@@ -96,7 +96,7 @@ class Noise(TorchDispatchMode):
     def __init__(self, seed: int, ulps: float, device: str) -> None:
         super().__init__()
         self._generator, self._ulps = torch.Generator(device).manual_seed(seed), ulps
-        self._adds_exactly = seed % 4 == 3
+        self._in_f64 = seed % 4 == 3
         self.sized_by_data = False
 
     def _uniform(self, x: torch.Tensor) -> torch.Tensor:
@@ -146,14 +146,14 @@ class Noise(TorchDispatchMode):
             ulps = min(ulps, 4)
 
         def operand(x: torch.Tensor) -> torch.Tensor:
+            if self._in_f64 and name in BIASED and (x.is_floating_point() or name in FUNCTIONS):
+                return x.double()
             if not x.is_floating_point():
                 # An integer is rounded to the result's type before the op.
                 return x.to(dtype) if name in ARITHMETIC and x.dim() else x
             if name == "log_sigmoid_backward" and x is args[-1]:
                 # Only eager's CPU kernel reads this saved step, which it has rounded to the narrow type.
                 x = self._shaken(x, 1)
-            if name in IN_TURN and self._adds_exactly:
-                return x.double()
             x = x if name in ACCUMULATIONS else _wide(x)
             return x if name in FUNCTIONS | ARITHMETIC else self._shaken(x, ulps)
 
