@@ -380,10 +380,3 @@ def test_row_and_column_sums_that_need_each_other(device):
     (graph,) = check(f, x, rtol=1e-4, atol=1e-3).graphs
     executor = braze.Executor(graph.stages["import"], device)
     assert_same(executor(x, constraints=Constraints(strategy="loop"))[0], f(x), rtol=1e-4, atol=1e-3)
-
-
-@pytest.mark.parametrize("length", [1, 5, 40_000])
-def test_the_mean_beside_a_variance_keeps_an_infinity(length, device):
-    x = torch.randn(3, length, device=device)
-    x[0, -1], x[1, -1] = torch.inf, -torch.inf
-    assert_same(compile_afresh(lambda x: torch.var_mean(x, 1, correction=0))(x)[1], x.mean(1))

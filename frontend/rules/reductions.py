@@ -97,8 +97,6 @@ def _var_mean(b: Builder, x: Tensor, dims: Dims = None, correction: Any = None, 
         variance = squares / max(samples - correction, 0)
     else:
         variance = squares / (b.constant(samples, squares.dtype.wide) - correction).apply("max", 0)
-    # Refining an infinite mean gives NaN.
-    mean = mean.eq(mean).where(mean, average(b, x, dims))
     return [b.reshape(variance, b.out.shape), b.reshape(mean, b.out.shape)]
 
 
