@@ -113,6 +113,9 @@ class Noise(TorchDispatchMode):
         self.sized_by_data |= bool(selections(func, args))
         results = func(*args, **kwargs)
         floats = [result for result in tree_leaves(results) if _is_float(result)]
+        # Eager's CPU kernel stops the gradient at a NaN in its vector loop, and passes it in the loop for the rest.
+        if name == "hardtanh_backward" and args[1].isnan().any():
+            raise Undefined
         scaled = name in ("add", "sub") and kwargs.get("alpha", 1) != 1
         if name == "index_put" and not (len(args) > 3 and args[3]):
             return results
