@@ -14,7 +14,8 @@ Function = Callable[..., Sequence[torch.Tensor]]
 # chance of moving in each.
 NOISY_RUNS = 48
 MARGIN, MARGIN_AT_POLES = 3, 1000
-ULPS = (32, 8, 1, 32, 0.5, 4)
+# With none, each inexact op gives its correctly rounded result, where eager may round several times.
+ULPS = (32, 8, 1, 32, 0.5, 4, 0)
 
 
 class Mismatch(AssertionError):

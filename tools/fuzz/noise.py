@@ -120,7 +120,7 @@ class Noise(TorchDispatchMode):
         if name == "index_put" and not (len(args) > 3 and args[3]):
             return results
         inexact = scaled or any(name in names for names in (FUNCTIONS, FORMULAS, PRODUCTS, ACCUMULATIONS, SUMS))
-        if floats and (inexact or name in ARITHMETIC):
+        if floats and (inexact or (name in ARITHMETIC and self._ulps)):
             again = self._again(func, "addcmul" if scaled else name, args, kwargs, floats[0].dtype)
             for result, other in zip(floats, again, strict=True):
                 # A sum within its error of zero may cancel exactly, and a GPU's quick exponential flushes denormals.
