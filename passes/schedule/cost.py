@@ -9,6 +9,7 @@ from braze.dialects.target import Cpu
 from braze.passes.nest.nest import Node
 from braze.passes.schedule.accumulators import sources
 from braze.passes.schedule.part import Access
+from braze.passes.schedule.plan import elements
 from braze.passes.schedule.stages import SECTOR, Launches, Stage
 from braze.passes.schedule.sweeps import Sweep, sweeps
 
@@ -58,10 +59,9 @@ class _Estimate:
     def _repeats(self, node: Node) -> int:
         return sum(math.prod(self.trips[axis] for _, axis in context) for context in self.contexts[node])
 
-    def elements(self, node: Node, least: int = 1) -> int:
-        """How many elements one program computes in one trip. Every thread computes a tile that is too small."""
-        tilings = [self.tilings[axis] for axis in node.free.union(node.axes) if axis in self.tilings]
-        return max(least, math.prod(t.tile for t in tilings)) * math.prod(t.unroll for t in tilings)
+    def _elements(self, node: Node, least: int = 1) -> int:
+        """Every thread computes a tile that is too small."""
+        return elements(self.tilings, node.free.union(node.axes), least)
 
     def _echoes(self) -> dict[Node, int]:
         """How many threads compute each element of a tile that no access spans.
@@ -69,10 +69,12 @@ class _Estimate:
         Triton gives such a tile the layout of the one that it was reduced from, with threads along the reduced lanes.
         """
         lanes = {axis for axis, tiling in self.tilings.items() if tiling.tile > 1}
+        if len(lanes) <= 2 or isinstance(self.part.situation.target, Cpu):
+            return {}
         spans = {access.node.free & lanes for access in self.part.accesses}
         idle: dict[Node, int] = {}
         echoes = {}
-        for node in self.part.nodes if len(lanes) > 2 and not isinstance(self.part.situation.target, Cpu) else ():
+        for node in self.part.nodes:
             idle[node] = max((idle[source] for source in sources(node) if source.free & lanes), default=1)
             if node.op == "reduce" and node.free.union(node.axes) & lanes in spans:
                 idle[node] = math.prod(self.tilings[axis].tile for axis in node.axes)
@@ -95,12 +97,12 @@ class _Estimate:
         for access in part.accesses:
             node = access.node
             moved[node.buffer] += access.bytes * self._waste(access) * (1 + REREAD * (len(self.contexts[node]) - 1))
-            cached += self.elements(node) * self._repeats(node) * self.programs * node.dtype.itemsize
+            cached += self._elements(node) * self._repeats(node) * self.programs * node.dtype.itemsize
         threads = self.stage.plan.warps * target.warp_size
         work, echoes = 0, self._echoes()
         for node in part.nodes:
             cost = ELEMENTWISE[node.op].cost if node.op in ELEMENTWISE else INSTRUCTIONS.get(node.op, 2)
-            work += cost * self.elements(node, threads) * self._repeats(node) * echoes.get(node, 1)
+            work += cost * self._elements(node, threads) * self._repeats(node) * echoes.get(node, 1)
             if node.op == "reduce" and any(self.tilings[axis].tile > 1 for axis in node.axes):
                 inner = math.prod(self.trips[axis] for axis in node.axes if self.tilings[axis].loop)
                 work += ACROSS_LANES * threads * self._repeats(node) // max(inner, 1)
@@ -123,8 +125,13 @@ class _Estimate:
 def thread_ops(launch: list[Stage]) -> int:
     """About how many ops a thread's code has, once a GPU's tiles are spelled out."""
     threads = max(stage.plan.warps for stage in launch) * launch[0].part.situation.target.warp_size
-    nodes = ((own.elements(node, threads), node.op) for own in map(_Estimate, launch) for node in own.part.nodes)
-    return sum(elements * (BRANCHING_OPS if op in BRANCHING else 1) for elements, op in nodes) // threads
+    total = 0
+    for stage in launch:
+        tilings = dict(stage.plan.tilings)
+        for node in stage.part.nodes:
+            weight = BRANCHING_OPS if node.op in BRANCHING else 1
+            total += weight * elements(tilings, node.free.union(node.axes), threads)
+    return total // threads
 
 
 def launches_us(launches: Launches, operand_bytes: int) -> float:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal, get_args
 
@@ -92,6 +94,12 @@ class Constraints:
 
     def scaled(self, elements: int) -> int:
         return max(1, int(elements / 2**self.shrink))
+
+
+def elements(tilings: Mapping[str, Tiling], axes: Iterable[str], least: int = 1) -> int:
+    """How many elements along `axes` one program computes in one trip. A tile counts as at least `least` lanes."""
+    own = [tilings[axis] for axis in axes if axis in tilings]
+    return max(least, math.prod(tiling.tile for tiling in own)) * math.prod(tiling.unroll for tiling in own)
 
 
 def power_above(n: int) -> int:

@@ -9,9 +9,9 @@ from dataclasses import replace
 
 from braze.dialects.elementwise import BRANCHING
 from braze.dialects.expr import ceil_divide
-from braze.passes.nest.nest import Node, reachable
+from braze.passes.nest.nest import reachable
 from braze.passes.schedule.part import Part
-from braze.passes.schedule.plan import Plan, Tiling, power_above, power_below
+from braze.passes.schedule.plan import Plan, Tiling, elements, power_above, power_below
 
 # The work is pairwise from this many points for each element of its largest operand.
 LEAST_REUSE = 16
@@ -107,14 +107,9 @@ def plan_pairwise(part: Part, may_split: bool) -> Plan | None:
 
 def _bound_branches(part: Part, tilings: dict[str, Tiling], threads: int) -> None:
     """Halve the most copies until a thread has few enough of the ops that are slow to compile."""
-
-    def copies(node: Node) -> int:
-        own = [tilings[axis] for axis in node.free]
-        return ceil_divide(math.prod(tiling.tile for tiling in own), threads) * math.prod(t.unroll for t in own)
-
     nodes = [node for node in part.nodes if node.op in BRANCHING]
     axes = sorted({axis for node in nodes for axis in node.free})
-    while axes and sum(map(copies, nodes)) > MOST_BRANCHING:
+    while axes and sum(elements(tilings, node.free, threads) for node in nodes) > MOST_BRANCHING * threads:
         axis = max(axes, key=lambda axis: tilings[axis].unroll)
         if (tiling := tilings[axis]).unroll == 1:
             return
