@@ -35,7 +35,9 @@ def launcher(
         winner = _winners.setdefault(key, winner)
         return adopt(candidates([winner]).get(winner, default) if winner >= 0 else default)
 
-    if (stored := _winners.get(key, cache.get(key))) is not None:
+    if key in _winners:
+        return settle(_winners[key])
+    if (stored := cache.get(key)) is not None:
         return settle(int(stored))
     chosen: Launcher | None = None
 
