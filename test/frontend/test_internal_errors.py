@@ -8,7 +8,9 @@ import torch
 from support import compile_afresh
 
 import braze
+from braze.dialects.graph import Op
 from braze.frontend.rules import RULES, Rule
+from braze.passes.blame import blame, is_blamed
 from braze.passes.fusion import inline
 from braze.passes.ttir import arithmetic
 from braze.runtime import triton_adapter
@@ -89,3 +91,14 @@ def test_a_users_mistake_leaves_no_reproducer(tmp_path):
     with pytest.raises(ValueError, match="takes no constraints"):
         executor(torch.ones(16384, 1, 5), torch.ones(1, 16384, 5), constraints=braze.Constraints(warps=2))
     assert not list(tmp_path.glob("*.mlir"))
+
+
+def test_an_error_while_an_op_is_half_built_is_still_blamed():
+    def build():
+        op = Op.__new__(Op)
+        raise RecursionError(type(op).__name__)
+
+    with pytest.raises(RecursionError) as caught:
+        build()
+    blame(caught.value, "scheduling")
+    assert is_blamed(caught.value)
