@@ -21,6 +21,7 @@ from braze.passes.variants import Constraints, Variants
 from braze.runtime.cache.disk import Cache
 from braze.runtime.devices.simulator.launcher import Simulator
 from braze.tools.fuzz import second_process
+from braze.tools.fuzz.attention.compare import compare_errors, compare_runs, seeded
 from braze.tools.fuzz.compare import (
     Disagreement,
     Function,
@@ -34,7 +35,9 @@ from braze.tools.fuzz.program import Input, Settings, make_inputs
 from braze.tools.fuzz.torch_adapter import (
     LoneSelections,
     call_on_fakes,
+    flex_gradients_on_a_cpu,
     laid_out_as,
+    maybe_mark_dynamic,
     tracing_sizes_from_data,
     without_caches,
 )
@@ -54,7 +57,21 @@ def _as_graph(f: Function, count: int) -> torch.fx.GraphModule:
     return torch.fx.GraphModule(torch.nn.Module(), graph)
 
 
+def _with_symbolic_lengths(compiled: Function, settings: Settings) -> Function:
+    lengths = {size for sizes in settings.resizes for pair in sizes.items() for size in pair}
+
+    def call(*arguments: torch.Tensor) -> Any:
+        for argument in arguments:
+            maybe_mark_dynamic(argument, [dim for dim, size in enumerate(argument.shape) if size in lengths])
+        return compiled(*arguments)
+
+    return call
+
+
 def _compiled(f: Function, compiler: Callable[..., Any], settings: Settings) -> Function:
+    if settings.attention:
+        torch.compiler.reset()
+        return seeded(_with_symbolic_lengths(torch.compile(f, backend=compiler), settings))
     if settings.dynamo:
         torch.compiler.reset()
         return torch.compile(f, backend=compiler, dynamic=bool(settings.resizes))
@@ -116,10 +133,15 @@ def _traced_strides(f: Function, specs: list[Input], settings: Settings) -> list
     return [significant_strides(laid_out_as(fake, real.shape)) for fake, real in zip(fakes, reals, strict=True)]
 
 
-def _compare(f: Function, compiled: Function, calls: list[list[Input]], settings: Settings) -> None:
+def _compare(f: Function, compiler: Callable[..., Any], calls: list[list[Input]], settings: Settings) -> None:
+    compiled = _compiled(f, compiler, settings)
     for specs in calls:
         want, got = observe(f, specs, settings), observe(compiled, specs, settings)
-        compare_values(got, want, f, specs, settings)
+        if settings.attention:
+            compare_errors(got, f, specs, settings, lambda other: torch.compile(other, backend=compiler, dynamic=False))
+            compare_runs(got, observe(compiled, specs, settings))
+        else:
+            compare_values(got, want, f, specs, settings)
         compare_forms(got, want)
         if got.strides != want.strides:
             traced = _traced_strides(f, specs, settings)
@@ -159,7 +181,7 @@ def _check_calls(f: Function, calls: list[list[Input]], settings: Settings) -> N
         return backend(graph, arguments, options={"simulate": settings.simulate, "products": settings.products})
 
     with _conditions(settings), explain() if settings.round_trip else contextlib.nullcontext(Report()) as report:
-        _compare(f, _compiled(f, braze, settings), calls, settings)
+        _compare(f, braze, calls, settings)
     _check_text(report)
 
 
@@ -174,6 +196,13 @@ def _check_twice(f: Function, calls: list[list[Input]], settings: Settings) -> V
 
 def check(f: Function, inputs: list[Input], settings: Settings) -> Verdict:
     """Raises `Disagreement`, or whatever the compile or the call raised."""
+    # Eager's `flex_attention` is compiled too, for a limited number of programs.
+    torch.compiler.reset()
+    with flex_gradients_on_a_cpu() if settings.device == "cpu" else contextlib.nullcontext():
+        return _check(f, inputs, settings)
+
+
+def _check(f: Function, inputs: list[Input], settings: Settings) -> Verdict:
     if not _runs(f, inputs, settings):
         return "invalid"
     resized = ([spec.resized(sizes) for spec in inputs] for sizes in settings.resizes)

@@ -1,6 +1,6 @@
 """Compare random programs with eager, and print a shrunk script for each that fails.
 
-A seed, --elements, --static and --products determine a program. The status is 1 if any failed.
+A seed, --elements, --static, --products and --attention determine a program. The status is 1 if any failed.
 """
 
 import argparse
@@ -34,11 +34,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--elements", type=positive, default=16384, help="about the most that an input holds, but for long rows"
     )
     parser.add_argument("--static", action="store_true", help="no symbolic sizes, which take most of the time")
-    parser.add_argument("--products", action="store_true", help="only programs built round matrix products")
+    kinds = parser.add_mutually_exclusive_group()
+    kinds.add_argument("--products", action="store_true", help="only programs built round matrix products")
+    kinds.add_argument("--attention", action="store_true", help="only variants of attention")
     parser.add_argument("--shrink", type=float, default=20, metavar="SECONDS", help="time to spend on each failure")
 
 
 def _check(seed: int, args: argparse.Namespace) -> Iterator[workers.Verdict]:
+    from braze.tools.fuzz.attention import generate as attention
     from braze.tools.fuzz.generate import generate
     from braze.tools.fuzz.program import RandomProgram, Settings
     from braze.tools.fuzz.shrink import Failure, run, shrink
@@ -47,7 +50,10 @@ def _check(seed: int, args: argparse.Namespace) -> Iterator[workers.Verdict]:
         return "".join(f"# {line}\n" for line in failure.message.splitlines()) + program.script()
 
     settings = Settings(args.device, args.simulate, args.skip_triton)
-    program = generate(seed, args.elements, settings, args.static, args.products)
+    if args.attention:
+        program = attention.generate(seed, args.elements, settings, args.static)
+    else:
+        program = generate(seed, args.elements, settings, args.static, args.products)
     yield "started", program.script()
     result = run(program)
     if isinstance(result, Failure):

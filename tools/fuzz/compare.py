@@ -41,13 +41,20 @@ def significant_strides(tensor: torch.Tensor) -> list[int]:
     return [stride for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1 and tensor.numel()]
 
 
-def observe(f: Function, specs: list[Input], settings: Settings) -> Outcome:
+def observe(f: Function, specs: list[Input], settings: Settings, widened: Outcome | None = None) -> Outcome:
+    """With `widened`, the call that had that outcome is made in float64, with the same values."""
     arguments, memories = make_inputs(specs, settings.device, settings.grad)
+    if widened:
+        arguments = [
+            x.detach().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x for x in arguments
+        ]
     outputs = list(f(*arguments))
     tensors = {f"output {at}": output.detach() for at, output in enumerate(outputs)}
     leaves = {at: argument for at, argument in enumerate(arguments) if argument.requires_grad}
     if roots := [output for output in outputs if output.requires_grad]:
-        seeds = [Input(at, tuple(root.shape), root.dtype) for at, root in enumerate(roots)]
+        drawn = widened.tensors.values() if widened else outputs
+        alike = [x for x, output in zip(drawn, outputs, strict=False) if output.requires_grad]
+        seeds = [Input(at, tuple(x.shape), x.dtype) for at, x in enumerate(alike)]
         cotangents = make_inputs(seeds, settings.device, False)[0]
         gradients = torch.autograd.grad(roots, list(leaves.values()), cotangents, materialize_grads=True)
         returned = {output.untyped_storage().data_ptr() for output in outputs}
@@ -60,17 +67,17 @@ def observe(f: Function, specs: list[Input], settings: Settings) -> Outcome:
     return Outcome(tensors, list(map(significant_strides, outputs)), list(map(addresses.index, addresses)))
 
 
-def _identical(a: torch.Tensor, b: torch.Tensor, signed: bool) -> torch.Tensor:
+def identical(a: torch.Tensor, b: torch.Tensor, signed: bool) -> torch.Tensor:
     if not a.is_floating_point():
         return a == b
     equal = (a == b) & (a.signbit() == b.signbit()) if signed else a == b
     return equal | (a.isnan() & b.isnan())
 
 
-def _distance(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+def distance(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     apart = (a.double() - b.double()).abs().nan_to_num(torch.inf, torch.inf)
     # Large integers that differ may be the same in f64.
-    return (apart if a.is_floating_point() else apart.clamp(min=1)).masked_fill(_identical(a, b, signed=False), 0)
+    return (apart if a.is_floating_point() else apart.clamp(min=1)).masked_fill(identical(a, b, signed=False), 0)
 
 
 class Errors:
@@ -78,22 +85,22 @@ class Errors:
 
     def __init__(self, got: torch.Tensor, want: torch.Tensor, true: torch.Tensor, signed: bool) -> None:
         self.signed, self.count, self.shape = signed, want.numel(), want.shape
-        self.places = (~(_identical(got, want, signed) | _identical(got, true, signed))).flatten().nonzero().flatten()
+        self.places = (~(identical(got, want, signed) | identical(got, true, signed))).flatten().nonzero().flatten()
         self.got, self.true = got.flatten()[self.places], true.flatten()[self.places]
         self.eagers = torch.zeros_like(self.true, dtype=torch.float64)
         self.allow(want)
 
     def allow(self, eager: torch.Tensor) -> None:
         eager = eager.flatten()[self.places]
-        self.eagers = self.eagers.maximum(_distance(eager, self.true))
-        near = (_distance(self.got, self.true) <= MARGIN * self.eagers) & (self.eagers > 0)
-        left = ~(near | _identical(self.got, eager, self.signed))
+        self.eagers = self.eagers.maximum(distance(eager, self.true))
+        near = (distance(self.got, self.true) <= MARGIN * self.eagers) & (self.eagers > 0)
+        left = ~(near | identical(self.got, eager, self.signed))
         self.places, self.got, self.true, self.eagers = (
             tensor[left] for tensor in (self.places, self.got, self.true, self.eagers)
         )
 
     def __str__(self) -> str:
-        at = (_distance(self.got, self.true) / self.eagers).nan_to_num(0).argmax()
+        at = (distance(self.got, self.true) / self.eagers).nan_to_num(0).argmax()
         place = [int(index) for index in torch.unravel_index(self.places[at], self.shape or (1,))]
         values = f"{self.got[at].item()!r}, and in float64 {self.true[at].item()!r}"
         eagers = f"eager is off by up to {self.eagers[at].item():.2g}"
@@ -117,7 +124,7 @@ def compare_values(got: Outcome, want: Outcome, f: Function, specs: list[Input],
     reshaped = [name for name in shapes if ours.get(name) != shapes[name]]
     # Autograd leaves out the zeros that a traced graph adds, so the sign of a gradient's zero means nothing.
     signed = {name: not name.startswith("gradient") for name in shapes if name not in reshaped}
-    differ = [name for name in signed if not _identical(got.tensors[name], want.tensors[name], signed[name]).all()]
+    differ = [name for name in signed if not identical(got.tensors[name], want.tensors[name], signed[name]).all()]
     if not differ and not reshaped:
         return
 

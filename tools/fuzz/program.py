@@ -15,6 +15,12 @@ import torch.nn.functional as F
 from braze.tools.fuzz.check import check
 from braze.tools.fuzz.program import Input, Settings
 """
+ATTENTION_HEADER = """\
+from math import inf, nan
+from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
+
+outside = torch.compiler.disable(lambda make: make())
+"""
 
 Fill = Literal["normal", "ties", "shifted", "special", "positive", "sorted", "outliers"]
 
@@ -73,7 +79,8 @@ class Input:
 class Settings:
     """After `calls` with new values comes one for each map in `resizes`. `schedule` has fields of `Constraints`.
 
-    With `warm`, a second process makes the calls again, in that order, from the cache that the first has filled.
+    With `warm`, a second process makes the calls again, in that order, from the cache that the first has filled. With
+    `attention`, values are judged by `attention/compare.py`, and only the sizes that change are symbolic.
     """
 
     device: str = "cpu"
@@ -87,6 +94,7 @@ class Settings:
     schedule: dict[str, Any] | None = None
     round_trip: bool = False
     warm: Literal["forwards", "backwards"] | None = None
+    attention: bool = False
 
     __repr__ = _terse
 
@@ -117,7 +125,8 @@ class RandomProgram:
         function = f"def f({', '.join(self.inputs)}):\n{body}    return [{', '.join(self.outputs)}]\n"
         inputs = "".join(f"    {spec},\n" for spec in self.inputs.values())
         call = f"inputs = [\n{inputs}]\ncheck(f, inputs, {self.settings})\n"
-        return f"{HEADER}\ndevice = {self.settings.device!r}\n\n\n{function}\n\n{call}"
+        header = HEADER + ATTENTION_HEADER * self.settings.attention
+        return f"{header}\ndevice = {self.settings.device!r}\n\n\n{function}\n\n{call}"
 
 
 def _drawn(fill: Fill, count: int, generator: torch.Generator) -> torch.Tensor:

@@ -3,17 +3,19 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, cast
+from unittest import mock
 
 import sympy
 import torch
 from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo import config
+from torch._dynamo import config, maybe_mark_dynamic
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.nn.attention import flex_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-__all__ = ["TorchDispatchMode"]
+__all__ = ["TorchDispatchMode", "maybe_mark_dynamic"]
 
 
 def selections(func: Any, args: Any) -> list[torch.Tensor]:
@@ -55,6 +57,13 @@ def laid_out_as(fake: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
 def tracing_sizes_from_data() -> AbstractContextManager[Any]:
     patch: AbstractContextManager[Any] = config.patch(capture_dynamic_output_shape_ops=True)
     return patch
+
+
+def flex_gradients_on_a_cpu() -> AbstractContextManager[Any]:
+    """torch refuses them before it reaches the op, whose own formulas run anywhere."""
+    return mock.patch.multiple(
+        flex_attention, _validate_device=lambda *_: None, _apply_kernel_options=lambda *_: {"BACKEND": "AUTO"}
+    )
 
 
 def without_caches() -> AbstractContextManager[Any]:

@@ -1,0 +1,1 @@
+"""Random variants of attention: `generate.py` makes them from `templates.py`, and `compare.py` judges them."""
