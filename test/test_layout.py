@@ -30,7 +30,7 @@ LAYERS = {
     "frontend/importer": "builder registry < rules < statistics < graph",
     "tools": "bench fuzz opinfo opt < codegen < cli",
     "tools/bench": "workloads < worker",
-    "tools/fuzz": "compare program templates < attention < check command",
+    "tools/fuzz": "program templates < compare < attention < check command",
 }
 MOST_MODULES = 13
 SLOW_IMPORTS = {"torch", "triton", "sympy"}
