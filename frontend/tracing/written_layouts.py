@@ -19,24 +19,22 @@ _CONTIGUOUS = """
 
 
 def _is_permuted(x: Tensor) -> bool:
-    """At the traced sizes. A wrong guess changes no value."""
+    """At the traced sizes. A wrong guess changes no value. Nothing can be copied into an expanded tensor."""
     hint = internals.size_hint
     strides = [hint(stride) for size, stride in zip(x.shape, x.stride(), strict=True) if hint(size) > 1]
-    return strides != sorted(strides, reverse=True) and internals.fills_storage(x)
+    return strides != sorted(strides, reverse=True) and 0 not in strides
 
 
 def keep_written_layouts(module: GraphModule) -> None:
-    """In Dynamo's graph. Not for an input: it keeps its strides, and a write to a few elements must stay cheap."""
+    """In Dynamo's graph. An input keeps its own strides anyway, but not those of what is computed from it."""
     graph, names = module.graph, _CONTIGUOUS.split()
     writes = [node for node in graph.nodes if is_torchs_own(node) and name_of(node) in names and node.args]
     if not writes:
         return
-    inputs = [node for node in graph.nodes if node.op in ("placeholder", "get_attr")]
-    given = {internals.storage_of(x) for node in inputs for x in tensors_of(node)}
     for node in writes:
         target = node.args[0]
         assert isinstance(target, Node)
-        if any(_is_permuted(x) and internals.storage_of(x) not in given for x in tensors_of(target)):
+        if any(map(_is_permuted, tensors_of(target))):
             with graph.inserting_before(node):
                 clone = graph.call_method("clone", (target,))
             with graph.inserting_after(node):

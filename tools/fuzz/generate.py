@@ -227,7 +227,8 @@ def generate(
     settings = dataclasses.replace(
         settings,
         grad=builder.grad,
-        dynamo=dynamic or sized_by_data or warm,
+        # Braze prepares writes in Dynamo's graph, and cannot see those inside a call that only AOTAutograd traces.
+        dynamo=dynamic or sized_by_data or warm or not all(name for name, _ in builder.statements),
         # A GPU replays a program from its third call on.
         calls=5 if settings.device == "cuda" else 1 if settings.simulate else 2,
         resizes=tuple(_resize(rng, builder.inputs) for _ in range(2 * dynamic)),

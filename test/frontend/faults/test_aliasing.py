@@ -204,3 +204,15 @@ def test_a_write_in_place_keeps_permuted_strides(device):
         return (x * 2).index_copy_(1, at, y), (x * 3).zero_() + 1, chained, viewed
 
     return f, [(torch.randn(4, 4, device=device).t(), torch.randn(4, 4, device=device))]
+
+
+@case(dynamic=True)
+def test_what_is_computed_from_a_written_input_has_its_strides(device):
+    def f(permuted, spaced, plain, rows):
+        permuted.masked_fill_(permuted > 0, -2)
+        spaced.index_copy_(0, torch.arange(2, device=device), rows)
+        plain.t().cumsum_(0)
+        return permuted * permuted, spaced + 1, plain * 2
+
+    x, y, z = torch.randn(3, 4, 6, device=device)
+    return f, [(x.clone().t(), y.clone()[:, :5].t(), z.clone(), torch.randn(2, 4, device=device))]
