@@ -1,7 +1,7 @@
 """From `torch.compile` to an executor. It imports `runtime`.
 
 Its folders, each of which may import those before it: `compat`, `fx`, `importer`, and then `tracing`, `autograd`,
-`report` and `verify`. `backend.py`, the entry point, and `compiled.py` stand above them all.
+`report` and `verify`. Above them stand `compiled.py`, then `saved`, then `backend.py`, the entry point.
 """
 
 import torch

@@ -12,17 +12,19 @@ from torch.fx import GraphModule
 from braze.frontend.autograd import aliases, transforms
 from braze.frontend.autograd.partition import partition
 from braze.frontend.chunks.wide_products import chunk_wide_products
-from braze.frontend.compat import aot_cache, internals, overrides, patches
+from braze.frontend.compat import aot_cache, aot_programs, artifacts, internals, overrides, patches
 from braze.frontend.compiled import CompiledGraph, cache_for
 from braze.frontend.fx.collectives import delay_waits
 from braze.frontend.importer.rules import RULES
 from braze.frontend.progress import progress, without_collection
 from braze.frontend.report import open_reports
+from braze.frontend.saved.program import SavedProgram
 from braze.frontend.tracing.decompositions import cumprod_backward, decompositions
 from braze.frontend.tracing.lost_calls import refused_in_eager
 from braze.frontend.tracing.masks import drop_constant_masks
 from braze.frontend.tracing.written_layouts import keep_written_layouts
 from braze.frontend.tracing.written_views import MistracedError, replace_written_expansions
+from braze.runtime.cache.disk import Bundle
 from braze.runtime.options import Options
 
 
@@ -34,6 +36,9 @@ def backend(
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     chosen = Options.resolve(options, mode)
+    artifacts.collect()
+    if aot_programs.is_ahead_of_time():
+        return _ahead_of_time(graph, example_inputs, chosen)
     try:
         compiled = None if transforms.is_always_eager(graph, example_inputs) else _trace(graph, example_inputs, chosen)
     except MistracedError as error:
@@ -59,19 +64,37 @@ def _leaving_overrides_to_aten() -> Iterator[dict[Any, Callable[..., Any]]]:
         yield {op: decomposition for op, decomposition in table.items() if op not in theirs}
 
 
-def _trace(graph: GraphModule, example_inputs: Sequence[Any], chosen: Options) -> Callable[..., Any]:
+def _ahead_of_time(graph: GraphModule, example_inputs: Sequence[Any], chosen: Options) -> SavedProgram:
+    """For `aot_compile`. A file has no room for Dynamo's graph, so nothing can be left to eager."""
+    if transforms.is_always_eager(graph, example_inputs):
+        raise NotImplementedError(f"Braze cannot compile {transforms.TRANSFORMED} ahead of time")
+    bundle: Bundle = {}
+    with aot_programs.captured() as entries:
+        compiled = _trace(graph, example_inputs, chosen, bundle)
+    if not entries:
+        raise NotImplementedError("Braze cannot compile this ahead of time, since eager refuses one of its calls")
+    return SavedProgram.compiled(compiled, entries[0], bundle, chosen)
+
+
+def _trace(
+    graph: GraphModule, example_inputs: Sequence[Any], chosen: Options, bundle: Bundle | None = None
+) -> Callable[..., Any]:
     if refused := refused_in_eager(graph):
         return refused
     replace_written_expansions(graph)
     drop_constant_masks(graph)
     keep_written_layouts(graph)
     cache = cache_for(chosen, open_reports())
-    cache = cache if cache and aot_cache.has_key(graph, example_inputs) else None
+    cache = cache if cache and bundle is None and aot_cache.has_key(graph, example_inputs) else None
 
     def compiler(kind: str) -> Any:
-        compile = functools.partial(_compile, chosen, kind)
+        compile = functools.partial(_compile, chosen, bundle, kind)
         # AOTAutograd uses its cache for compilers of this class.
-        return aot_cache.SerializableAOTDispatchCompiler(CompiledGraph, compile) if cache else compile
+        return (
+            aot_cache.SerializableAOTDispatchCompiler(CompiledGraph, compile)
+            if cache or bundle is not None
+            else compile
+        )
 
     with (
         progress("tracing"),
@@ -91,13 +114,13 @@ def _trace(graph: GraphModule, example_inputs: Sequence[Any], chosen: Options) -
     return compiled
 
 
-def _compile(options: Options, kind: str, graph: GraphModule, _: Sequence[Any]) -> CompiledGraph:
+def _compile(options: Options, bundle: Bundle | None, kind: str, graph: GraphModule, _: Sequence[Any]) -> CompiledGraph:
     if kind == "inference":
         chunk_wide_products(graph, options, trains=False)
     delay_waits(graph.graph)
     if kind == "forward":
         aliases.save_copies(graph.graph, internals.outputs_of_unseen_change(graph.graph))
-    compiled = CompiledGraph(kind, graph, options, open_reports())
+    compiled = CompiledGraph(kind, graph, options, open_reports(), bundle)
     if kind != "backward":
         internals.forget_unsound_views()
         compiled.build()

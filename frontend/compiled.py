@@ -13,6 +13,7 @@ import torch
 from torch.fx import GraphModule
 
 from braze.dialects.graph import IRError, Module
+from braze.dialects.mlir import text
 from braze.dialects.mlir.writer import Writer
 from braze.dialects.ops.tensor import CALL
 from braze.dialects.types import TensorType
@@ -30,16 +31,20 @@ from braze.frontend.verify import VerifyingExecutor
 from braze.passes.blame import blame, is_blamed
 from braze.runtime import reproducer
 from braze.runtime.cache import pass_results
-from braze.runtime.cache.disk import Cache, digest
+from braze.runtime.cache.disk import Bundle, Cache, digest
 from braze.runtime.executor import Executor
 from braze.runtime.options import Options
 
 Run = Callable[[list[Any]], list[Any]]
 
 
+def _shows_stages(options: Options, reports: Iterable[Report]) -> bool:
+    return options.dump is not None or options.verify or any(reports)
+
+
 def cache_for(options: Options, reports: Iterable[Report]) -> Cache | None:
     """`None` where every stage must really run."""
-    if options.dump is not None or options.verify or any(reports) or torch.compiler.config.force_disable_caches:
+    if _shows_stages(options, reports) or torch.compiler.config.force_disable_caches:
         return None
     return Cache.default()
 
@@ -47,16 +52,18 @@ def cache_for(options: Options, reports: Iterable[Report]) -> Cache | None:
 class CompiledGraph(OutputCode):
     """Takes one list of inputs, which it clears. It pickles as the imported module, for AOTAutograd's cache.
 
-    `kind` is "inference", "forward", "backward" or "body".
+    `kind` is "inference", "forward", "backward" or "body". The graphs of a program that may be saved share a `bundle`.
     """
 
-    def __init__(self, kind: str, graph: GraphModule, options: Options, reports: Iterable[Report]) -> None:
+    def __init__(
+        self, kind: str, graph: GraphModule, options: Options, reports: Iterable[Report], bundle: Bundle | None = None
+    ) -> None:
         if BODY in graph.meta:
             # The loops of the forward and the backward graph must find the same bits.
             options = dataclasses.replace(options, products="library", replay=False)
         expand_flex_attention(graph, options)
         self._kind, self._options, self._device = kind, options, graph_device(graph)
-        body = functools.partial(CompiledGraph, "body", options=options, reports=reports)
+        body = functools.partial(CompiledGraph, "body", options=options, reports=reports, bundle=bundle)
         importer = Importer(graph, self._device, options.rng == "eager", body)
         try:
             with internals.unset_fake_temporarily():
@@ -72,14 +79,19 @@ class CompiledGraph(OutputCode):
         self._verifier: Callable[..., Executor] | None = None
         if options.verify:
             self._verifier, self._donated = functools.partial(VerifyingExecutor, graph, importer.env, module), ()
+        self._begin(reports, bundle)
+
+    def _begin(self, reports: Iterable[Report], bundle: Bundle | None) -> None:
+        self._bundle = bundle
         # Weakly, so that the backward graph of a function that outlives its report keeps no stages.
         self._reports = weakref.WeakSet(reports)
         # By whether the run overwrites saved tensors.
         self._runs: dict[bool, Run] = {}
+        self._executors: dict[bool, Executor] = {}
         internals.boxed(self)
 
     def __call__(self, inputs: Any) -> list[Any]:
-        if self._graph is not None and transforms.has_tangents(inputs):
+        if self._kind == "backward" and transforms.has_tangents(inputs):
             return self._run_in_eager(inputs)
         donates = bool(self._donated) and (self._kind == "body" or not internals.retains_graph())
         # The user's code may have kept one, as a hook for saved tensors can.
@@ -87,6 +99,8 @@ class CompiledGraph(OutputCode):
         return (self._runs.get(donates) or self.build(donates))(inputs)
 
     def _run_in_eager(self, inputs: list[Any]) -> list[Any]:
+        if self._graph is None:
+            raise NotImplementedError("the backward pass of a program that was loaded takes no dual tensors")
         transforms.leave_to_eager(self._options)
         if isinstance(self._graph, bytes):
             self._graph = pickle.loads(self._graph)
@@ -101,7 +115,8 @@ class CompiledGraph(OutputCode):
             _refuse_fallbacks(module)
         if donated := self._donated if donates else ():
             module.main.attrs["braze.donated"] = donated
-        kept = pass_results.Memo(cache_for(options, reports), (self._digest, donated, options))
+        subject = self._digest, donated, dataclasses.replace(options, dump=None)
+        kept = pass_results.Memo(cache_for(options, reports), subject, self._bundle, _shows_stages(options, reports))
         timed = any(report.timed for report in reports)
         make = self._verifier or functools.partial(Executor, module)
         with progress(f"fusing the {self._kind} graph"), without_collection(), internals.unset_fake_temporarily():
@@ -117,9 +132,10 @@ class CompiledGraph(OutputCode):
                 raise
             for report in reports:
                 report.graphs.append(GraphReport(self._kind, executor))
-            for held in self._objects.values():
-                if isinstance(held, CompiledGraph) and not held._runs:
-                    held.build(bool(held._donated))
+            for body in self._bodies():
+                if not body._runs:
+                    body.build(bool(body._donated))
+        self._executors[donates] = executor
         run, runs, kind = self._runner(executor.run_boxed), self._runs, self._kind
 
         def first_run(inputs: list[Any]) -> list[Any]:
@@ -129,6 +145,54 @@ class CompiledGraph(OutputCode):
 
         runs[donates] = first_run
         return first_run
+
+    def _bodies(self) -> list["CompiledGraph"]:
+        return [held for held in self._objects.values() if isinstance(held, CompiledGraph)]
+
+    def compile(self) -> None:
+        """Build what a usual call runs, and compile its kernels for the sizes that were traced."""
+        if (donates := bool(self._donated)) not in self._executors:
+            self.build(donates)
+        with progress(f"compiling the {self._kind} graph's kernels"), without_collection():
+            self._executors[donates].compile()
+        for body in self._bodies():
+            body.compile()
+
+    def portable(self) -> dict[str, Any]:
+        """What a file holds of it. Another release reads this, so a change needs a new `saved.container.FORMAT`."""
+        objects = {name: x.portable() if isinstance(x, CompiledGraph) else x for name, x in self._objects.items()}
+        return {
+            "kind": self._kind,
+            "options": dataclasses.asdict(dataclasses.replace(self._options, dump=None)),
+            "device": str(self._device),
+            "text": Writer().module(pickle.loads(self._module)),
+            "module": self._module,
+            "objects": objects,
+            "bodies": [name for name, x in self._objects.items() if isinstance(x, CompiledGraph)],
+            "constants": self._constants,
+            "fixed": self._fixed,
+            "donated": tuple(self._donated),
+            "aliases": list(map(tuple, self._aliases)),
+        }
+
+    @classmethod
+    def restored(cls, saved: dict[str, Any], bundle: Bundle, same_source: bool) -> "CompiledGraph":
+        """From what `portable` gave. Only the source that pickled the module can read it: others read the text."""
+        self = cls.__new__(cls)
+        self._kind, self._options, self._device = (
+            saved["kind"],
+            Options(**saved["options"]),
+            torch.device(saved["device"]),
+        )
+        bodies = {name: cls.restored(saved["objects"][name], bundle, same_source) for name in saved["bodies"]}
+        self._objects, self._constants, self._fixed = saved["objects"] | bodies, saved["constants"], saved["fixed"]
+        self._module, self._digest = saved["module"], digest(saved["text"])
+        if not same_source:
+            self._module = pass_results.dumps(text.from_mlir(text.parse_mlir(saved["text"])))
+        self._donated, self._aliases = saved["donated"], [aliases.Alias(*alias) for alias in saved["aliases"]]
+        self._graph = self._verifier = None
+        self._begin((), bundle)
+        return self
 
     def _runner(self, run: Run) -> Run:
         constants, fixed, shared = self._constants, list(self._fixed.items()), self._aliases
@@ -152,10 +216,14 @@ class CompiledGraph(OutputCode):
             self._graph = pickle.dumps(GraphModule(graph, copy.deepcopy(graph.graph)))
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_runs": {}, "_reports": ()}
+        return vars(self) | {"_runs": {}, "_executors": {}, "_reports": ()}
+
+    def __deepcopy__(self, _: object) -> "CompiledGraph":
+        """torch copies an entry that it loads, to keep it as it was. Loading changes nothing here."""
+        return self
 
     def post_compile(self, *_: Any, **__: Any) -> None:
-        """AOTAutograd has loaded this from its cache."""
+        """AOTAutograd has loaded this from its cache, or from a file."""
         if self._kind != "backward":
             self.build()
 

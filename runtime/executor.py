@@ -64,13 +64,14 @@ class Executor:
         self.stages: dict[str, str] = {}
         self.timings: dict[str, Timing] = {}
         self._objects = objects or {}
-        self._machine = Machine(module, device, self.options.simulate)
+        memo = memo or Memo()
+        self._machine = Machine(module, device, self.options.simulate, memo.bundle)
         self.device = self._machine.device
         self._dump = Dump(self.options.dump)
         try:
             passes = functools.partial(self._run_passes, keep_stages or self._dump.folder is not None)
             with forks.this.thread:
-                module, memo = (memo or Memo()).recall((self.device, self._machine.target()), passes)
+                module, memo = memo.recall((self.device, self._machine.target()), passes)
             self.module = module
         finally:
             self._dump.stages(self.stages)

@@ -26,7 +26,7 @@ LAYERS = {
     "runtime": "compat cache < signatures devices < kernels < host < replay < executor",
     "runtime/devices": "interface < cuda cpu simulator < placement",
     "runtime/devices/simulator": "formats < checks < interpreter < launcher",
-    "frontend": "compat < fx < importer < chunks flex < tracing autograd report verify < compiled < backend",
+    "frontend": "compat < fx < importer < chunks flex < tracing autograd report verify < compiled < saved < backend",
     "frontend/importer": "builder registry < rules < statistics < graph",
     "tools": "bench fuzz opinfo opt < codegen < cli",
     "tools/bench": "workloads < worker",

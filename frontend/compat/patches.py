@@ -7,7 +7,8 @@ Where one of them differs, the patch is left out, and the comment above its list
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping
+import inspect
+from collections.abc import Callable, Collection, Container, Iterator, Mapping
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -51,6 +52,13 @@ GUARDED_BACKWARD = {
     "torch._functorch._aot_autograd.runtime_wrappers:_codegen_compiled_backward": "213cd735b54d",
     "torch._functorch._aot_autograd.runtime_wrappers:_codegen_backward_prologue": "42db67e859a9",
 }
+# Without it, a saved program for a GPU loads only beside the Triton that compiled it, and more slowly.
+LOADING = {
+    "torch._dynamo.aot_compile:AOTCompiledFunction.__post_init__": "29c5fda9c412",
+    "torch._dynamo.package:SystemInfo.check_compatibility": "b057ca00b52e",
+}
+# Without it, `aot_compile` needs a `guard_filter_fn` for a model that keeps functions in its attributes.
+SAVED_GUARDS = {"torch._dynamo.convert_frame:GraphCaptureOutput.build_guards": "136b8c13dca3"}
 
 
 def holds(targets: Mapping[str, str]) -> bool:
@@ -71,6 +79,11 @@ def _replaced(targets: Mapping[str, str], **replacements: Any) -> Iterator[None]
 def entries_kept_by(read: Callable[..., Iterator[Any]], write: Callable[[str, bytes], None]) -> Any:
     """Inside, these stand for the folder of AOTAutograd's cache."""
     return _replaced(OWN_ENTRIES, iterate_over_candidates=read, _write_to_local_cache=write)
+
+
+def entries_handed_to(save: Callable[..., None]) -> Any:
+    """Inside, AOTAutograd's cache is empty, and `save` gets the key and the entry that would go there, still alive."""
+    return _replaced(OWN_ENTRIES, iterate_over_candidates=lambda *_: iter(()), save=save)
 
 
 @contextlib.contextmanager
@@ -147,3 +160,52 @@ def admit_dual_inputs(backend: Callable[..., Any]) -> None:
         return usual(builder, value)
 
     VariableBuilder.wrap_tensor = wrap_tensor  # type: ignore[method-assign, assignment]
+
+
+def ease_loading(ours: type, surroundings: Callable[[], Any]) -> None:
+    """From now on, a program of this class needs no Triton, and torch rebuilds its guards inside `surroundings()`."""
+    if not holds(LOADING):
+        return
+    from torch._dynamo.aot_compile import AOTCompiledFunction
+
+    usual = AOTCompiledFunction.__post_init__
+
+    @functools.wraps(usual)
+    def post_init(function: Any) -> None:
+        artifacts = function._artifacts
+        if not isinstance(artifacts.compiled_fn, ours):
+            return usual(function)
+        # torch takes this to mean that it was made without.
+        artifacts.system_info = dataclasses.replace(artifacts.system_info, triton_version=(0, 0))
+        with surroundings():
+            return usual(function)
+
+    AOTCompiledFunction.__post_init__ = post_init  # type: ignore[method-assign, assignment]
+
+
+def drop_guards_on_code(ours: Container[Any]) -> None:
+    """From now on, `aot_compile` drops all guards on a function's identity, for graphs with a shape env among `ours`.
+
+    No file can hold one. torch's own filter means to drop them, but misses those of code objects and builtins.
+    """
+    if not holds(SAVED_GUARDS):
+        return
+    from torch._dynamo.convert_frame import GraphCaptureOutput
+
+    usual = GraphCaptureOutput.build_guards
+
+    def is_on_code(guard: Any) -> bool:
+        return "ID_MATCH" in guard.derived_guard_types and (inspect.iscode(guard.value) or callable(guard.value))
+
+    @functools.wraps(usual)
+    def build_guards(output: Any, code: Any, hooks: Any = None, *args: Any, **kwargs: Any) -> Any:
+        theirs: Any = getattr(hooks, "guard_filter_fn", None)
+
+        def keeps(guards: Any) -> list[bool]:
+            return [kept and not is_on_code(guard) for kept, guard in zip(theirs(guards), guards, strict=True)]
+
+        if getattr(theirs, "__module__", None) == "torch._dynamo.aot_compile" and output.output_graph.shape_env in ours:
+            hooks = dataclasses.replace(hooks, guard_filter_fn=keeps)
+        return usual(output, code, hooks, *args, **kwargs)
+
+    GraphCaptureOutput.build_guards = build_guards  # type: ignore[method-assign, assignment]

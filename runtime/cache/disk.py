@@ -12,6 +12,7 @@ import stat
 import tempfile
 import time
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 
 SUFFIX = ".braze"
@@ -25,8 +26,13 @@ ABANDONED_SECONDS = 3600
 _NAME = re.compile(rf"[0-9a-f]{{64}}{re.escape(SUFFIX)}|tmp\w+{re.escape(PARTIAL)}")
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
+# The entries that travel with one saved program. They are read before the disk's, and need no Triton to be found.
+Bundle = dict[str, bytes]
+
 # The bytes that this process may still write into each folder, under each limit, before it looks again.
 _allowances: dict[tuple[Path, int], float] = {}
+# Each is told the key and the payload of every entry that this process reads or makes.
+listeners: list[Callable[[str, bytes], None]] = []
 
 
 def digest(*parts: object) -> str:
@@ -69,10 +75,17 @@ class Cache:
             return None
         with contextlib.suppress(OSError):
             os.utime(path)
-        payload = data[_DIGEST_BYTES:]
-        return payload if data[:_DIGEST_BYTES] == _checksum(key, payload) else None
+        if data[:_DIGEST_BYTES] != _checksum(key, payload := data[_DIGEST_BYTES:]):
+            return None
+        _announce(key, payload)
+        return payload
 
     def put(self, key: str, payload: bytes) -> None:
+        _announce(key, payload)
+        self.store(key, payload)
+
+    def store(self, key: str, payload: bytes) -> None:
+        """Like `put`, for an entry that this process has not needed yet."""
         data = _checksum(key, payload) + payload
         if len(data) > self.limit or not self._is_usable():
             return
@@ -108,6 +121,11 @@ class Cache:
                     path.unlink(missing_ok=True)
                     total -= status.st_size
         _allowances[place] -= size
+
+
+def _announce(key: str, payload: bytes) -> None:
+    for listener in listeners:
+        listener(key, payload)
 
 
 def _checksum(key: str, payload: bytes) -> bytes:

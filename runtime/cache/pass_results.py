@@ -3,6 +3,7 @@
 IR is stored as pickled plain objects, which load many times faster than MLIR's text is parsed and verified.
 """
 
+import dataclasses
 import hashlib
 import io
 import pickle
@@ -14,7 +15,7 @@ from typing import Any, TypeVar
 from braze import dialects, passes, runtime
 from braze.dialects.algebra.expr import Atom, Expr
 from braze.dialects.mlir import bindings
-from braze.runtime.cache.disk import Cache, digest
+from braze.runtime.cache.disk import Bundle, Cache, digest
 
 T = TypeVar("T")
 
@@ -26,7 +27,8 @@ def source_digest(*packages: Any) -> str:
     return digest([(str(path.relative_to(top)), hashlib.sha256(path.read_bytes()).digest()) for top, path in files])
 
 
-COMPILER = digest(source_digest(dialects, passes, runtime), bindings.build(), sys.version)
+SOURCE = source_digest(dialects, passes, runtime)
+COMPILER = digest(SOURCE, bindings.build(), sys.version)
 
 
 class _Pickler(pickle.Pickler):
@@ -43,20 +45,32 @@ def dumps(item: Any) -> bytes:
     return file.getvalue()
 
 
+@dataclasses.dataclass(frozen=True)
 class Memo:
-    """Results that depend only on the compiler, on `subject` and on their own names. With no cache, none is kept."""
+    """Results that depend only on the compiler, on `subject` and on their own names.
 
-    def __init__(self, cache: Cache | None = None, subject: object = None) -> None:
-        self._cache, self._subject = cache, subject
+    They are kept in the cache and in the bundle, where there is one. With `afresh`, each is made again all the same.
+    """
+
+    cache: Cache | None = None
+    subject: object = None
+    bundle: Bundle | None = None
+    afresh: bool = False
+
+    def _stored(self, key: str) -> bytes | None:
+        return None if self.afresh else (self.bundle or {}).get(key) or (self.cache and self.cache.get(key))
 
     def recall(self, name: object, make: Callable[[], T]) -> tuple[T, "Memo"]:
         """The result, and a memo for what is made from it in turn."""
-        if self._cache is None:
+        if self.cache is None and self.bundle is None:
             return make(), self
-        key = digest("memo", COMPILER, self._subject, name)
-        if (stored := self._cache.get(key)) is None:
-            result = make()
-            self._cache.put(key, stored := dumps(result))
+        key = digest("memo", COMPILER, self.subject, name)
+        if (stored := self._stored(key)) is None:
+            stored = dumps(result := make())
+            if self.cache:
+                self.cache.put(key, stored)
         else:
             result = pickle.loads(stored)
-        return result, Memo(self._cache, hashlib.sha256(stored).hexdigest())
+        if self.bundle is not None:
+            self.bundle[key] = stored
+        return result, dataclasses.replace(self, subject=hashlib.sha256(stored).hexdigest())

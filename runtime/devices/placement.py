@@ -10,6 +10,7 @@ from braze.dialects.mlir.lowered import is_lowered
 from braze.dialects.ops.loop import is_scheduled
 from braze.dialects.target import Cpu, Gpu, Target
 from braze.dialects.types import TensorType
+from braze.runtime.cache.disk import Bundle
 from braze.runtime.compat import torch_adapter
 from braze.runtime.devices.cpu import Processor, host_target
 from braze.runtime.devices.interface import Device
@@ -43,7 +44,13 @@ def _check_schedules(module: Module, natively: bool) -> None:
 class Machine:
     """`device` is the program's own: that of every tensor whose type names none."""
 
-    def __init__(self, module: Module, device: torch.device | str | int | None, simulate: str | None) -> None:
+    def __init__(
+        self,
+        module: Module,
+        device: torch.device | str | int | None,
+        simulate: str | None,
+        bundle: Bundle | None = None,
+    ) -> None:
         named = module.attrs.get("braze.device")
         usual = "cuda" if simulate is None and torch.cuda.is_available() else "cpu"
         self.device = _indexed(device if device is not None else named or usual)
@@ -57,7 +64,7 @@ class Machine:
         _check_schedules(module, natively=simulate is None and self.device.type == "cpu")
         # On CPU tensors, kernels that are already scheduled for a GPU can only be simulated.
         for_gpu = not isinstance(module.target, Cpu) and any(map(is_scheduled, module.kernels.values()))
-        self._processor = Processor() if simulate is None and not for_gpu else None
+        self._processor = Processor(bundle) if simulate is None and not for_gpu else None
 
     def target(self) -> Target | None:
         if self.device.type != "cuda":

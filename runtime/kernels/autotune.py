@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 
-from braze.runtime.cache.disk import Cache, digest
+from braze.runtime.cache.disk import Bundle, Cache, digest
 from braze.runtime.devices.interface import Call, Launcher
 from braze.runtime.kernels.timing import Timer, trials_us
 
@@ -20,6 +20,7 @@ def launcher(
     candidates: Callable[[Sequence[int]], dict[int, Call]],
     adopt: Callable[[Call], Launcher],
     cache: Cache,
+    bundle: Bundle | None,
 ) -> Launcher:
     """`candidates` compiles those at the given positions below `count`, and returns the ones that fit.
 
@@ -28,15 +29,17 @@ def launcher(
     # Sizes within a factor of two share a winner.
     scale = tuple(kind.bit_length() for kind in default.operands if isinstance(kind, int))
     subject = tuple((kernel.ttir, kernel.warps) for kernel, _ in default.launches), scale, count, device.capability
+    key = digest("winner", subject)
 
     def settle(winner: int) -> Launcher:
         winner = _winners.setdefault(subject, winner)
+        if bundle is not None:
+            winner = int(bundle.setdefault(key, str(winner).encode()))
         return adopt(candidates([winner]).get(winner, default) if winner >= 0 else default)
 
     if subject in _winners:
         return settle(_winners[subject])
-    key = digest("winner", subject)
-    if (stored := cache.get(key)) is not None:
+    if (stored := (bundle or {}).get(key) or cache.get(key)) is not None:
         return settle(int(stored))
     chosen: Launcher | None = None
 

@@ -20,7 +20,7 @@ from braze.passes.blame import blame, is_blamed
 from braze.passes.typical import typical_sizes
 from braze.passes.variants import Constraints, Question, Variant, Variants
 from braze.runtime import forks, reproducer
-from braze.runtime.cache.disk import Cache
+from braze.runtime.cache.disk import Cache, digest
 from braze.runtime.cache.pass_results import Memo
 from braze.runtime.compat.triton_adapter import Binary
 from braze.runtime.devices.cpu import Processor, host_target
@@ -35,6 +35,14 @@ from braze.runtime.signatures.layouts import extent_bytes
 from braze.runtime.signatures.requests import Request, Requests, Use, Uses
 
 MAX_SHRINK = 6
+
+
+class _Choice(NamedTuple):
+    """What the planners chose. Another process may have asked them, and then only `variant` asks again."""
+
+    identity: str
+    asked: tuple[Question, ...]
+    variant: Callable[[], Variant]
 
 
 class _Built(NamedTuple):
@@ -66,9 +74,9 @@ class KernelBank:
         self._timings = timings
         self._devices: dict[str, Device] = {}
         self._variants: dict[str, Variants] = {}
-        self._built: dict[tuple[str, Variant], _Built] = {}
+        self._built: dict[tuple[str, str], _Built] = {}
         self._chosen: dict[tuple[Use, Wishes], Decisions[_Built]] = defaultdict(Decisions)
-        self._alternatives: dict[Use, Decisions[list[Variant]]] = defaultdict(Decisions)
+        self._alternatives: dict[Use, Decisions[list[_Choice]]] = defaultdict(Decisions)
         self._kernels: dict[tuple[str, int, int | None], CompiledKernel] = {}
         self._lock = threading.RLock()
         # What the plans have used, and how many launches each `host.launch` took in the latest.
@@ -92,11 +100,26 @@ class KernelBank:
             self._variants[name] = Variants(self._module, self._module.kernels[name], self._target(name))
         return self._variants[name]
 
-    def _build(self, name: str, variant: Variant) -> _Built:
+    def _choices(self, use: Use, sizes: Sizes, constraints: Constraints | None) -> list[_Choice]:
+        """The one for these constraints, or without them those that `autotune` tries."""
+        name, misaligned = use
+
+        @functools.cache
+        def plan() -> list[Variant]:
+            variants = self._variants_of(name)
+            if constraints is None:
+                return variants.candidates(sizes, misaligned)
+            return [variants.choose(sizes, misaligned, constraints)]
+
+        question = name, self._target(name), sorted(misaligned), sorted(sizes.items()), constraints
+        found, _ = self._memo.recall(question, lambda: [(digest(variant), variant.asked) for variant in plan()])
+        return [_Choice(*each, functools.partial(lambda at: plan()[at], at)) for at, each in enumerate(found)]
+
+    def _build(self, name: str, choice: _Choice) -> _Built:
         """Lower a variant, and start compiling it."""
-        if (name, variant) not in self._built:
-            lower, capability = functools.partial(self._variants_of(name).lower, variant), self._device(name).capability
-            lowered, _ = self._memo.recall((name, self._target(name), variant), lower)
+        if (name, choice.identity) not in self._built:
+            subject, capability = (name, self._target(name), choice.identity), self._device(name).capability
+            lowered, _ = self._memo.recall(subject, lambda: self._variants_of(name).lower(choice.variant()))
             kernels = []
             for launch in lowered.launches:
                 key = launch.ttir, launch.warps, capability
@@ -104,17 +127,21 @@ class KernelBank:
                     self._kernels[key] = CompiledKernel(launch.name, launch.ttir, launch.warps, self._start(*key), name)
                 kernels.append(self._kernels[key])
             form = formula(_template(self._module.kernels[name], lowered, kernels))
-            self._built[name, variant] = _Built(tuple(kernels), form)
-        return self._built[name, variant]
+            self._built[name, choice.identity] = _Built(tuple(kernels), form)
+        return self._built[name, choice.identity]
 
     def _start(self, ttir: str, warps: int, capability: int | None) -> Future[Binary] | None:
-        return None if capability is None else binaries.start(ttir, warps, capability, self._cache)
+        return None if capability is None else binaries.start(ttir, warps, capability, self._cache, self._memo.bundle)
 
     def _fit(self, name: str, built: _Built) -> Fit:
-        fits = [self._device(name).fit(kernel) for kernel in built.kernels]
+        device, bundle = self._device(name), self._memo.bundle
+        fits = [device.fit(kernel) for kernel in built.kernels]
+        if bundle is not None and device.capability is not None:
+            for kernel in built.kernels:
+                binaries.keep(kernel.ttir, kernel.warps, device.capability, kernel.binary, bundle)
         return Fit(next((fit.problem for fit in fits if fit.problem), None), any(fit.spills for fit in fits))
 
-    def _fitted(self, name: str, choose: Callable[[Constraints], Variant], constraints: Constraints) -> _Built:
+    def _fitted(self, name: str, choose: Callable[[Constraints], _Choice], constraints: Constraints) -> _Built:
         """The chosen schedule, or the first smaller one that fits. Spilling is a last resort."""
         tried: list[tuple[_Built, Fit]] = []
         for shrink in range(constraints.shrink, constraints.shrink + MAX_SHRINK + 1):
@@ -153,11 +180,11 @@ class KernelBank:
         return calls
 
     def _plan(self, uses: list[Use], sizes: Sizes, wishes: Wishes) -> dict[Use, _Built]:
-        variants: dict[Use, dict[Constraints, Variant]] = defaultdict(dict)
+        variants: dict[Use, dict[Constraints, _Choice]] = defaultdict(dict)
 
-        def choose(use: Use, constraints: Constraints) -> Variant:
+        def choose(use: Use, constraints: Constraints) -> _Choice:
             if constraints not in variants[use]:
-                variants[use][constraints] = self._variants_of(use[0]).choose(sizes, use[1], constraints)
+                (variants[use][constraints],) = self._choices(use, sizes, constraints)
             return variants[use][constraints]
 
         wanted, planned = {use: _constraints(wishes, use[0]) for use in uses}, {}
@@ -193,10 +220,11 @@ class KernelBank:
                     self.used[kernel] = None
                     self._on_use(kernel, len(self.used))
 
-    def _candidates(self, use: Use, sizes: Sizes) -> list[Variant]:
+    def _candidates(self, use: Use, sizes: Sizes) -> list[_Choice]:
         if (variants := self._alternatives[use].find(sizes)) is None:
-            found = self._variants_of(use[0]).candidates(sizes, use[1])
-            self._alternatives[use].add(sizes, _asked(found), variants := list(dict.fromkeys(found)))
+            found = self._choices(use, sizes, None)
+            variants = list({choice.identity: choice for choice in found}.values())
+            self._alternatives[use].add(sizes, _asked(found), variants)
         return variants
 
     def _launcher(self, use: Use, sizes: Sizes, call: Call, wishes: Wishes) -> Launcher:
@@ -224,7 +252,7 @@ class KernelBank:
                 fitting = {at: one for at, one in built.items() if self._fit(name, one).problem is None}
                 return {at: one.call(sizes) for at, one in fitting.items()}
 
-        return autotune.launcher(device, call, len(variants), candidates, adopt, self._cache)
+        return autotune.launcher(device, call, len(variants), candidates, adopt, self._cache, self._memo.bundle)
 
     def replace(self, kernel: CompiledKernel, text: str) -> None:
         """Put edited TTIR or PTX in the place of a kernel's code. The parameters and the grid stay as they are."""
@@ -263,8 +291,8 @@ def _template(kernel: Function, lowered: Lowered, kernels: Sequence[CompiledKern
     return Call._make(fields)
 
 
-def _asked(variants: Iterable[Variant]) -> list[Question]:
-    return [question for variant in variants for question in variant.asked]
+def _asked(choices: Iterable[_Choice]) -> list[Question]:
+    return [question for choice in choices for question in choice.asked]
 
 
 def _constraints(wishes: Wishes, name: str) -> Constraints:

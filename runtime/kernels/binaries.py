@@ -9,7 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from braze.runtime import forks
-from braze.runtime.cache.disk import Cache, digest
+from braze.runtime.cache.disk import Bundle, Cache, digest
 from braze.runtime.compat import triton_adapter
 from braze.runtime.compat.triton_adapter import Binary
 
@@ -38,7 +38,32 @@ def _submit(work: Callable[..., Binary], *arguments: object) -> Future[Binary]:
     return future
 
 
-def start(ttir: str, warps: int, capability: int, cache: Cache) -> Future[Binary]:
+def _packed(binary: Binary) -> bytes:
+    facts = binary._asdict()
+    del facts["image"]
+    return json.dumps(facts).encode() + b"\n" + binary.image
+
+
+def _unpacked(stored: bytes) -> Future[Binary]:
+    future: Future[Binary] = Future()
+    head, _, image = stored.partition(b"\n")
+    future.set_result(Binary(image=image, **json.loads(head)))
+    return future
+
+
+def _bundled_key(ttir: str, warps: int, capability: int) -> str:
+    """A saved program keeps its binaries whichever Triton is installed, or none."""
+    return digest("binary", ttir, warps, capability)
+
+
+def keep(ttir: str, warps: int, capability: int, binary: Binary, bundle: Bundle) -> None:
+    if (key := _bundled_key(ttir, warps, capability)) not in bundle:
+        bundle[key] = _packed(binary)
+
+
+def start(ttir: str, warps: int, capability: int, cache: Cache, bundle: Bundle | None = None) -> Future[Binary]:
+    if bundle and (stored := bundle.get(_bundled_key(ttir, warps, capability))):
+        return _unpacked(stored)
     if (key := _key(ttir, warps, capability)) is None:
         return _submit(triton_adapter.compile_ttir, ttir, warps, capability)
     with forks.this.thread, _lock:
@@ -47,18 +72,14 @@ def start(ttir: str, warps: int, capability: int, cache: Cache) -> Future[Binary
             if (stored := cache.get(key)) is None:
                 future = _submit(_compile, ttir, warps, capability, cache, key)
             else:
-                future = Future()
-                head, _, image = stored.partition(b"\n")
-                future.set_result(Binary(image=image, **json.loads(head)))
+                future = _unpacked(stored)
             _started[f"{cache.folder}/{key}"] = future
     return future
 
 
 def _compile(ttir: str, warps: int, capability: int, cache: Cache, key: str) -> Binary:
     binary = triton_adapter.compile_ttir(ttir, warps, capability)
-    facts = binary._asdict()
-    del facts["image"]
     # A setting may have changed while this waited for a thread.
     if key == _key(ttir, warps, capability):
-        cache.put(key, json.dumps(facts).encode() + b"\n" + binary.image)
+        cache.put(key, _packed(binary))
     return binary

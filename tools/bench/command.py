@@ -24,7 +24,9 @@ needs no new kernel, at a length seen before, and at one length in a row; then t
 compiled kernels, and the whole run after the first step, those included.
 
 --startup gives each backend its own process and reports the first call with empty caches, the first call of a second
-process with those caches, and peak reserved memory, pools included. Use --jobs 1 for a start-up time to publish.
+process with those caches, and peak reserved memory, pools included. Braze's second process also saves the program
+from `aot_compile`. A third, with empty caches, is timed from loading that file to its first result, whose bits are
+compared with the second's. Use --jobs 1 for a start-up time to publish.
 """
 
 import argparse
@@ -35,7 +37,7 @@ import tempfile
 from pathlib import Path
 
 from braze.tools.bench import tables
-from braze.tools.bench.jobs import Results, Run
+from braze.tools.bench.jobs import Results, Run, is_braze
 from braze.tools.bench.suites import SUITES
 from braze.tools.errors import UsageError, positive
 
@@ -88,6 +90,8 @@ def run(args: argparse.Namespace) -> int:
     metrics = ["cold_s", "warm_s"] + ["peak_mib"] * (not on_cpu) if args.startup else [suite.metric]
     for metric in metrics:
         print("\n" + (tables.lengths(results) if suite.has_lengths else tables.table(results, args.backends, metric)))
+    if args.startup and is_braze(args.backends[-1]):
+        print("\n" + tables.saved(results, args.backends))
     compilers = [backend for backend in args.backends if backend != "eager"]
     if on_cpu and compilers and not (args.startup or suite.has_lengths):
         print("\n" + tables.table(tables.only(results, compilers, "first_s"), compilers, "first_s"))

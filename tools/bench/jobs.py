@@ -23,6 +23,10 @@ CACHE_VARIABLES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "BRAZE_CACHE_D
 WORKER = "braze.tools.bench.worker"
 
 
+def is_braze(backend: str) -> bool:
+    return backend.partition(":")[0] == "braze"
+
+
 @dataclass(frozen=True)
 class Job:
     suite: str
@@ -31,6 +35,9 @@ class Job:
     startup: bool
     lock: str
     results: str
+    # A file that a start-up job saves its program to after it is measured, or with `loads` takes it from.
+    program: str | None = None
+    loads: bool = False
 
 
 @dataclass(frozen=True)
@@ -61,19 +68,33 @@ class Run:
         (name,), rows = names, {}
         for backend in self.backends:
             caches = Path(tempfile.mkdtemp(dir=self.scratch))
+            program = str(caches / "program") if is_braze(backend) and "library_paths" not in backend else None
             cold = self._work(names, [backend], caches)[name][backend]
-            warm = cold if "failed" in cold else self._work(names, [backend], caches)[name][backend]
+            warm = cold if "failed" in cold else self._work(names, [backend], caches, program)[name][backend]
             if "failed" in warm:
                 rows[backend] = warm
-            else:
-                rows[backend] = {"cold_s": cold.pop("first_s"), "warm_s": warm["first_s"], **cold}
+                continue
+            rows[backend] = {"cold_s": cold.pop("first_s"), "warm_s": warm["first_s"], **cold}
+            if program:
+                rows[backend] |= self._saved(name, backend, program, warm["saved"])
         return {name: rows}
 
-    def _work(self, names: list[str], backends: list[str], folder: Path) -> Results:
+    def _saved(self, name: str, backend: str, program: str, saving: Row) -> Row:
+        """The figures of a process that has the file and empty caches."""
+        if "failed" in saving:
+            return saving
+        row = self._work([name], [backend], Path(tempfile.mkdtemp(dir=self.scratch)), program, True)[name][backend]
+        return row if "failed" in row else {"saved_s": row["first_s"], "saved_bits": row["bits"] == saving["bits"]}
+
+    def _work(
+        self, names: list[str], backends: list[str], folder: Path, program: str | None = None, loads: bool = False
+    ) -> Results:
         """Runs one worker, with its caches in `folder`."""
         lines, log = folder / "results.jsonl", folder / "log"
         lines.write_text("")
-        job = Job(self.suite, names, backends, self.startup, str(self.scratch / "device.lock"), str(lines))
+        job = Job(
+            self.suite, names, backends, self.startup, str(self.scratch / "device.lock"), str(lines), program, loads
+        )
         environment = os.environ | {variable: str(folder / variable) for variable in CACHE_VARIABLES}
         if SUITES[self.suite].metric == "device_us" and not self.startup:
             # These graphs have a few kernels each, and a pool of compilers per worker costs more than it saves.

@@ -89,6 +89,27 @@ def errors(results: Results, backends: Sequence[str]) -> str:
     return "\n".join(_aligned(lines))
 
 
+def saved(results: Results, backends: Sequence[str]) -> str:
+    """The first result from a saved program, against the quickest warm start of the other backends."""
+    *others, ours = backends
+    lines, ratios = [["saved_s", ours, "warm_s of others", "ratio", "same bits"]], []
+    for name, rows in results.items():
+        row, warm = (
+            rows[ours],
+            min((rows[o]["warm_s"] for o in others if o != "eager" and "warm_s" in rows[o]), default=0),
+        )
+        if "saved_s" not in row:
+            lines.append([name, _figure(row, "saved_s"), "-", "-", "-"])
+            continue
+        ratios += [warm / row["saved_s"]] if warm else []
+        against = [f"{warm:.2f}", f"{ratios[-1]:.2f}"] if warm else ["-", "-"]
+        lines.append([name, f"{row['saved_s']:.2f}", *against, "yes" if row["saved_bits"] else "NO"])
+    summary = (
+        f"\n\nwarm / saved: geomean {statistics.geometric_mean(ratios):.2f}, lowest {min(ratios):.2f}" if ratios else ""
+    )
+    return "\n".join(_aligned(lines)) + summary
+
+
 def lengths(results: Results) -> str:
     """A line for each backend."""
     metrics = ("new_us", "seen_us", "repeated_us", "first_s", "variants_s", "run_s")

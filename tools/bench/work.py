@@ -1,17 +1,22 @@
 """What a workload is, and how one call of it is made under a backend."""
 
 import dataclasses
+import functools
 import importlib
+import inspect
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, cast
 from unittest import mock
 
 import torch
+import torch._dynamo
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from braze.tools.bench.jobs import is_braze
 from braze.tools.bench.suites import SUITES
 
 BF16, F32 = torch.bfloat16, torch.float32
@@ -103,10 +108,6 @@ def relative_error(got: list[Tensor], want: list[Tensor]) -> float:
     return float(torch.stack([(g - w).norm() / w.norm().clamp(min=1e-30) for g, w in pairs]).max())
 
 
-def is_braze(backend: str) -> bool:
-    return backend.partition(":")[0] == "braze"
-
-
 def _library_paths_left_out(*args: Any, **kwargs: Any) -> Any:
     """Braze under another identity, or Dynamo would reuse what it compiled with the same options and the steps in."""
     from braze.frontend import backend as frontend
@@ -147,25 +148,48 @@ def _has_library_paths(backend: str) -> bool:
     return not is_braze(backend) or _options(backend).get("library_paths") is not False
 
 
-def compiled(work: Work, backend: str) -> Callable[..., Any]:
+def compiled(work: Work, backend: str, fullgraph: bool = False) -> Callable[..., Any]:
     name, _, settings = backend.partition(":")
     if name == "eager":
         return work.fn
+    compile = functools.partial(torch.compile, dynamic=work.dynamic, fullgraph=fullgraph)
     if backend in RIVALS:
-        fn = work.expert if backend == EXPERT and work.expert else work.fn
-        return torch.compile(fn, options=RIVALS[backend], dynamic=work.dynamic)
+        return compile(work.expert if backend == EXPERT and work.expert else work.fn, options=RIVALS[backend])
     options = _options(backend)
     if not _has_library_paths(backend):
         del options["library_paths"]
-        return torch.compile(work.fn, backend=_library_paths_left_out, options=options, dynamic=work.dynamic)
+        return compile(work.fn, backend=_library_paths_left_out, options=options)
     if options:
-        return torch.compile(work.fn, backend=name, options=options, dynamic=work.dynamic)
-    return torch.compile(work.fn, backend=name, mode=settings or None, dynamic=work.dynamic)
+        return compile(work.fn, backend=name, options=options)
+    return compile(work.fn, backend=name, mode=settings or None)
 
 
 def make_step(work: Work, backend: str) -> Step:
     step = _step(work, compiled(work, backend))
     return step if _has_library_paths(backend) else _without_library_paths(step)
+
+
+def _closed_over(work: Work) -> dict[str, Any]:
+    """What the function holds, such as a model. A file leaves that to the process that loads it."""
+    return dict(inspect.getclosurevars(work.fn).nonlocals) if inspect.isfunction(work.fn) else {}
+
+
+def save_program(work: Work, backend: str, path: str) -> Step:
+    """Returns the step of the program that was saved."""
+    with torch._dynamo.config.patch(enable_aot_compile=True), torch.set_grad_enabled(work.train):
+        program = cast(Any, compiled(work, backend, fullgraph=True)).aot_compile((work.args, {}))
+    step = _step(work, program)
+    step()
+    program.save_compiled_function(path, external_data=_closed_over(work))
+    return step
+
+
+def loaded_step(work: Work, path: str) -> Step:
+    with Path(path).open("rb") as file:
+        scope = getattr(work.fn, "__globals__", None)
+        return _step(
+            work, torch.compiler.load_compiled_function(file, f_globals=scope, external_data=_closed_over(work))
+        )
 
 
 def _step(work: Work, fn: Callable[..., Any]) -> Step:

@@ -2,6 +2,8 @@
 
 import contextlib
 import fcntl
+import functools
+import hashlib
 import json
 import sys
 import traceback
@@ -14,28 +16,38 @@ from torch import Tensor
 
 import braze
 from braze.tools.bench import timing
-from braze.tools.bench.jobs import FLOOR, Job, Row
+from braze.tools.bench.jobs import FLOOR, Job, Row, is_braze
 from braze.tools.bench.suites import SUITES, Suite
 from braze.tools.bench.work import (
     EXPERT,
     Step,
     Work,
     in_float64,
-    is_braze,
+    loaded_step,
     make_step,
     relative_error,
+    save_program,
     tensors,
     use_device,
     workloads_of,
 )
 
 
-def same_bits(step: Step) -> bool:
-    def bits() -> list[Tensor]:
-        torch.manual_seed(0)
-        return [t.reshape(-1).clone(memory_format=torch.contiguous_format).view(torch.uint8) for t in step()]
+def _bits(step: Step) -> list[Tensor]:
+    torch.manual_seed(0)
+    return [t.reshape(-1).clone(memory_format=torch.contiguous_format).view(torch.uint8) for t in step()]
 
-    return all(map(torch.equal, bits(), bits()))
+
+def same_bits(step: Step) -> bool:
+    return all(map(torch.equal, _bits(step), _bits(step)))
+
+
+def _digests(step: Step) -> list[str]:
+    return [hashlib.sha256(bits.cpu().numpy().data).hexdigest() for bits in _bits(step)]
+
+
+def _failure(error: Exception) -> Row:
+    return {"failed": f"{type(error).__name__}: {error}"[:300], "trace": traceback.format_exc()}
 
 
 def floor_us(work: Work, results: list[Tensor]) -> float:
@@ -69,7 +81,7 @@ class Trial:
         try:
             yield
         except Exception as error:
-            self.rows[backend] = {"failed": f"{type(error).__name__}: {error}"[:300], "trace": traceback.format_exc()}
+            self.rows[backend] = _failure(error)
             self._steps.pop(backend, None)
 
     def compile(self) -> None:
@@ -149,12 +161,9 @@ def measure_speed(job: Job) -> None:
         fcntl.flock(device, fcntl.LOCK_UN)
 
 
-def measure_startup(job: Job) -> None:
-    (name,), (backend,) = job.names, job.backends
-    work = _load(job, name)
-    torch.compile(lambda x: x + 1, backend="aot_eager")(torch.ones(1))  # imports that every backend pays for
-    if SUITES[job.suite].device == "cpu":
-        return _record(job, name, {backend: {"first_s": timing.seconds_per_call(make_step(work, backend), 1)}})
+def _start(work: Work, backend: str, on_cpu: bool) -> Row:
+    if on_cpu:
+        return {"first_s": timing.seconds_per_call(make_step(work, backend), 1)}
     torch.cuda.empty_cache()
     held = torch.cuda.memory_reserved()
     step = make_step(work, backend)
@@ -163,7 +172,27 @@ def measure_startup(job: Job) -> None:
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     step()
-    _record(job, name, {backend: {"first_s": first_s, "peak_mib": (torch.cuda.max_memory_reserved() - held) / 2**20}})
+    return {"first_s": first_s, "peak_mib": (torch.cuda.max_memory_reserved() - held) / 2**20}
+
+
+def _start_from(work: Work, program: str) -> Row:
+    load = functools.cache(functools.partial(loaded_step, work, program))
+    return {"first_s": timing.seconds_per_call(lambda: load()(), 1), "bits": _digests(load())}
+
+
+def measure_startup(job: Job) -> None:
+    (name,), (backend,) = job.names, job.backends
+    work = _load(job, name)
+    torch.compile(lambda x: x + 1, backend="aot_eager")(torch.ones(1))  # imports that every backend pays for
+    if job.program and job.loads:
+        return _record(job, name, {backend: _start_from(work, job.program)})
+    row = _start(work, backend, SUITES[job.suite].device == "cpu")
+    if job.program:
+        try:
+            row["saved"] = {"bits": _digests(save_program(work, backend, job.program))}
+        except Exception as error:
+            row["saved"] = _failure(error)
+    _record(job, name, {backend: row})
 
 
 def measure_lengths(job: Job) -> None:

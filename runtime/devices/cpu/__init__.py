@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 
 from braze.passes.lower.llvm import BAD_INDEX, WORK
-from braze.runtime.cache.disk import Cache
+from braze.runtime.cache.disk import Bundle, Cache
 from braze.runtime.compat import torch_adapter
 from braze.runtime.devices.cpu import code, threads
 from braze.runtime.devices.cpu.host import host_target
@@ -43,18 +43,22 @@ class Processor:
     device = torch.device("cpu")
     is_capturing: Callable[[], bool] = bool
 
-    def __init__(self) -> None:
-        self._cache = Cache.default()
+    def __init__(self, bundle: Bundle | None = None) -> None:
+        self._cache, self._bundle = Cache.default(), bundle
         self._loaded: dict[str, code.MachineCode] = {}
-        self._worker = functools.cache(functools.partial(threads.load_worker, self._cache))
+        self._worker = functools.cache(functools.partial(threads.load_worker, self._cache, bundle))
 
     def _code(self, kernel: CompiledKernel) -> code.MachineCode:
         if kernel.ttir not in self._loaded:
-            self._loaded[kernel.ttir] = code.load(kernel.ttir, (kernel.name, kernel.name + WORK), self._cache)
+            names = kernel.name, kernel.name + WORK
+            self._loaded[kernel.ttir] = code.load(kernel.ttir, names, self._cache, self._bundle)
         return self._loaded[kernel.ttir]
 
     def fit(self, kernel: CompiledKernel) -> Fit:
         self._code(kernel)
+        if self._bundle is not None:
+            # A program may be saved before its first launch.
+            self._worker()
         return Fit()
 
     def launcher(self, call: Call) -> Launcher:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from braze.dialects.mlir import bindings, text
 from braze.dialects.mlir.bindings import ExecutionEngine, passmanager
 from braze.runtime import forks
-from braze.runtime.cache.disk import Cache, digest
+from braze.runtime.cache.disk import Bundle, Cache, digest
 from braze.runtime.devices.cpu import elf, host
 
 PIPELINE = "builtin.module(convert-scf-to-cf,convert-vector-to-llvm,convert-to-llvm,reconcile-unrealized-casts)"
@@ -28,10 +28,11 @@ MOST_OBJECT_BYTES = 256 << 20
 
 @dataclass(frozen=True, eq=False)
 class MachineCode:
-    """The addresses of some functions, which are valid while `owner` lives."""
+    """The addresses of some functions, which are valid while `owner` lives. `image` is their object file, if any."""
 
     addresses: tuple[int, ...]
     owner: object
+    image: bytes = b""
 
 
 # Graphs that are alive at once share their equal kernels.
@@ -40,13 +41,15 @@ _loaded: weakref.WeakValueDictionary[str, MachineCode] = weakref.WeakValueDictio
 _lock = threading.Lock()
 
 
-def load(source: str, names: Sequence[str], cache: Cache) -> MachineCode:
+def load(source: str, names: Sequence[str], cache: Cache, bundle: Bundle | None = None) -> MachineCode:
     key = digest("cpu", source, host.features(), bindings.build(), PIPELINE, OPT_LEVEL, PREFIX)
     with forks.this.thread, _lock:
         if (code := _loaded.get(f"{cache.folder}/{key}")) is None:
-            stored = cache.get(key)
+            stored = (bundle or {}).get(key) or cache.get(key)
             code = (stored and _linked(stored, names)) or _compiled(source, names, cache, key)
             _loaded[f"{cache.folder}/{key}"] = code
+    if bundle is not None and code.image:
+        bundle[key] = code.image
     return code
 
 
@@ -55,7 +58,7 @@ def _linked(image: bytes, names: Sequence[str]) -> MachineCode | None:
         memory, symbols = elf.link(image, host.address_of)
     except elf.Unsupported:
         return None
-    return MachineCode(tuple(symbols[PREFIX + name] for name in names), memory)
+    return MachineCode(tuple(symbols[PREFIX + name] for name in names), memory, image)
 
 
 def _compiled(source: str, names: Sequence[str], cache: Cache, key: str) -> MachineCode:

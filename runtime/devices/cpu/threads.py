@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import torch
 
-from braze.runtime.cache.disk import Cache
+from braze.runtime.cache.disk import Bundle, Cache
 from braze.runtime.devices.cpu import code, host
 
 # A thread takes this many turns at the programs, so that one that starts late or is preempted holds up little.
@@ -71,8 +71,8 @@ def _region() -> Callable[..., None] | None:
     return _Parallel(start)
 
 
-def load_worker(cache: Cache) -> code.MachineCode:
-    return code.load(DRIVER, ["worker"], cache)
+def load_worker(cache: Cache, bundle: Bundle | None) -> code.MachineCode:
+    return code.load(DRIVER, ["worker"], cache, bundle)
 
 
 def starter(
