@@ -15,6 +15,7 @@ from braze.frontend.chunks.wide_products import chunk_wide_products
 from braze.frontend.compat import aot_cache, aot_programs, artifacts, internals, overrides, patches
 from braze.frontend.compiled import CompiledGraph, cache_for
 from braze.frontend.fx.collectives import delay_waits
+from braze.frontend.fx.regions import inline_regions, separate_results
 from braze.frontend.importer.rules import RULES
 from braze.frontend.progress import progress, without_collection
 from braze.frontend.report import open_reports
@@ -84,6 +85,7 @@ def _trace(
     replace_written_expansions(graph)
     drop_constant_masks(graph)
     keep_written_layouts(graph)
+    inline_regions(graph)
     cache = cache_for(chosen, open_reports())
     cache = cache if cache and bundle is None and aot_cache.has_key(graph, example_inputs) else None
 
@@ -107,11 +109,16 @@ def _trace(
             inference_compiler=compiler("inference"),
             fw_compiler=compiler("forward"),
             bw_compiler=compiler("backward"),
-            partition_fn=functools.partial(partition, chosen),
+            partition_fn=functools.partial(_partition, chosen),
             decompositions=table,
             keep_inference_input_mutations=True,
         )(graph, example_inputs)
     return compiled
+
+
+def _partition(options: Options, joint: GraphModule, inputs: Any, **settings: Any) -> tuple[GraphModule, GraphModule]:
+    separate_results(joint)
+    return partition(options, joint, inputs, **settings)
 
 
 def _compile(options: Options, bundle: Bundle | None, kind: str, graph: GraphModule, _: Sequence[Any]) -> CompiledGraph:

@@ -21,6 +21,7 @@ from braze.frontend.autograd import aliases, transforms
 from braze.frontend.compat import internals
 from braze.frontend.compat.aot_cache import BypassAOTAutogradCache, OutputCode
 from braze.frontend.flex.expand import expand_flex_attention
+from braze.frontend.fx import control
 from braze.frontend.fx.chunk_loop import BODY, run_in_chunks
 from braze.frontend.fx.marks import EXPOSED
 from braze.frontend.fx.traced import graph_device
@@ -63,7 +64,10 @@ class CompiledGraph(OutputCode):
             options = dataclasses.replace(options, products="library", replay=False)
         expand_flex_attention(graph, options)
         self._kind, self._options, self._device = kind, options, graph_device(graph)
-        body = functools.partial(CompiledGraph, "body", options=options, reports=reports, bundle=bundle)
+        # The calls of a region share one.
+        body = functools.cache(
+            functools.partial(CompiledGraph, "body", options=options, reports=reports, bundle=bundle)
+        )
         importer = Importer(graph, self._device, options.rng == "eager", body)
         try:
             with internals.unset_fake_temporarily():
@@ -208,7 +212,7 @@ class CompiledGraph(OutputCode):
         return run_graph if constants or fixed or shared else run
 
     def prepare_for_serialization(self) -> None:
-        held = [each for each in self._objects.values() if each is not run_in_chunks]
+        held = [each for each in self._objects.values() if each is not run_in_chunks and each is not control.region]
         if not all(isinstance(each, CompiledGraph) and not each._objects for each in held):
             raise BypassAOTAutogradCache(f"the graph needs objects of this process: {', '.join(self._objects)}")
         if isinstance(graph := self._graph, GraphModule):

@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Sequence
 
-from braze.tools import cache, info, run
+from braze.tools import cache, exported, info, run
 from braze.tools.bench import command as bench
 from braze.tools.bench import scaling
 from braze.tools.codegen import command as codegen
@@ -13,6 +13,7 @@ from braze.tools.opinfo import command as opinfo
 
 COMMANDS = {
     "run": run,
+    "import": exported,
     "bench": bench,
     "scaling": scaling,
     "codegen": codegen,

@@ -19,7 +19,7 @@ from torch._functorch._aot_autograd.descriptors import (
     SavedForBackwardsAOTOutput,
 )
 from torch._functorch._aot_autograd.schemas import OutputType
-from torch._guards import TracingContext, detect_fake_mode
+from torch._guards import TracingContext, detect_fake_mode, tracing
 from torch._higher_order_ops.auto_functionalize import try_use_slice
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
 from torch._ops import HigherOrderOperator, OpOverload
@@ -80,7 +80,9 @@ def describe_outputs(forward: torch.fx.Graph, joint: torch.fx.Graph, own: int) -
     """The partitioner drops the role of each output where it makes the backward graph draw random numbers again."""
     end = forward.output_node()
     saved = map(SavedForBackwardsAOTOutput, range(len(cast(Any, end.args[0])) - own))
-    end.meta.setdefault("desc", [*joint.output_node().meta["desc"][:own], *saved])
+    # A region's outputs have none to begin with.
+    roles = joint.output_node().meta.get("desc") or list(map(PlainAOTOutput, range(own)))
+    end.meta.setdefault("desc", [*roles[:own], *saved])
 
 
 def saved_outputs(graph: torch.fx.Graph) -> set[int]:
@@ -148,6 +150,15 @@ def storage_of(tensor: torch.Tensor) -> int:
 
 def fake_mode(examples: list[Any]) -> Any:
     return detect_fake_mode(examples)
+
+
+def tracing_with(mode: Any) -> Any:
+    """Inside, AOTAutograd takes examples of this fake mode as it would take Dynamo's."""
+    return tracing(TracingContext(mode))
+
+
+def guards_of(mode: Any) -> list[sympy.Basic]:
+    return [guard.expr for guard in mode.shape_env.guards] if mode.shape_env else []
 
 
 def separate_sizes() -> tuple[Any, Callable[[str, int], Any]]:

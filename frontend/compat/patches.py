@@ -16,6 +16,7 @@ import torch
 from torch._C import DispatchKey
 from torch._functorch import config as functorch_config
 from torch._functorch import partitioners
+from torch._guards import TracingContext, tracing
 from torch._inductor import config as inductor_config
 from torch._ops import OpOverload
 from torch.autograd import forward_ad
@@ -177,7 +178,8 @@ def ease_loading(ours: type, surroundings: Callable[[], Any]) -> None:
             return usual(function)
         # torch takes this to mean that it was made without.
         artifacts.system_info = dataclasses.replace(artifacts.system_info, triton_version=(0, 0))
-        with surroundings():
+        # On torch 2.11, a guard on an imported name, as `cond` leaves, can be read only while something is traced.
+        with surroundings(), tracing(TracingContext(None)):
             return usual(function)
 
     AOTCompiledFunction.__post_init__ = post_init  # type: ignore[method-assign, assignment]

@@ -1,4 +1,4 @@
-"""`torch.cond` and `torch.while_loop`: each body is compiled as a graph, and the host chooses what to run."""
+"""`torch.cond`, `torch.while_loop` and regions: each body is compiled as a graph, and the host chooses what to run."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,6 +9,12 @@ from torch.fx import Node
 from braze.frontend.fx.chunk_loop import run_in_chunks
 
 Body = Callable[[list[Any]], list[Any]]
+
+REGION = torch.ops.higher_order.invoke_subgraph
+
+
+def region(body: Body, name: str, *operands: Any) -> list[Any]:
+    return body(list(operands))
 
 
 def cond(predicate: Any, if_true: Body, if_false: Body, operands: Sequence[Any]) -> list[Any]:
@@ -26,6 +32,7 @@ def while_loop(goes_on: Body, step: Body, start: Sequence[Any], fixed: Sequence[
 RUNNERS: dict[Any, Callable[..., list[Any]]] = {
     torch.ops.higher_order.cond: cond,
     torch.ops.higher_order.while_loop: while_loop,
+    REGION: region,
     run_in_chunks: run_in_chunks,
 }
 

@@ -1,1 +1,1 @@
-"""Programs that `aot_compile` makes, and Braze's part of the file that holds one. It imports `compiled.py`."""
+"""Programs in files: those that `aot_compile` makes, and those of `torch.export`. It imports `compiled.py`."""

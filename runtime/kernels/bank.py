@@ -20,13 +20,14 @@ from braze.passes.blame import blame, is_blamed
 from braze.passes.typical import typical_sizes
 from braze.passes.variants import Constraints, Question, Variant, Variants
 from braze.runtime import forks, reproducer
-from braze.runtime.cache.disk import Cache, digest
+from braze.runtime.cache.disk import Cache
 from braze.runtime.cache.pass_results import Memo
 from braze.runtime.compat.triton_adapter import Binary
 from braze.runtime.devices.cpu import Processor, host_target
 from braze.runtime.devices.interface import Call, CompiledKernel, Device, Fit, Launcher
 from braze.runtime.devices.simulator.launcher import Simulator
 from braze.runtime.kernels import autotune, binaries, timing
+from braze.runtime.kernels.choices import Choice, Choices
 from braze.runtime.kernels.decisions import Decisions
 from braze.runtime.kernels.wishes import Wishes
 from braze.runtime.options import Options
@@ -35,14 +36,6 @@ from braze.runtime.signatures.layouts import extent_bytes
 from braze.runtime.signatures.requests import Request, Requests, Use, Uses
 
 MAX_SHRINK = 6
-
-
-class _Choice(NamedTuple):
-    """What the planners chose. Another process may have asked them, and then only `variant` asks again."""
-
-    identity: str
-    asked: tuple[Question, ...]
-    variant: Callable[[], Variant]
 
 
 class _Built(NamedTuple):
@@ -71,12 +64,12 @@ class KernelBank:
         """Given `timings`, each kernel is timed at its first launch, and the figures go there by its name in the IR."""
         self._module, self._device_of, self._options, self._on_use = module, device_of, options, on_use
         self._typical, self._memo, self._cache = typical_sizes(module), memo, Cache.default()
-        self._timings = timings
+        self._timings, self._choices = timings, Choices(memo)
         self._devices: dict[str, Device] = {}
         self._variants: dict[str, Variants] = {}
         self._built: dict[tuple[str, str], _Built] = {}
         self._chosen: dict[tuple[Use, Wishes], Decisions[_Built]] = defaultdict(Decisions)
-        self._alternatives: dict[Use, Decisions[list[_Choice]]] = defaultdict(Decisions)
+        self._alternatives: dict[Use, Decisions[list[Choice]]] = defaultdict(Decisions)
         self._kernels: dict[tuple[str, int, int | None], CompiledKernel] = {}
         self._lock = threading.RLock()
         # What the plans have used, and how many launches each `host.launch` took in the latest.
@@ -100,22 +93,19 @@ class KernelBank:
             self._variants[name] = Variants(self._module, self._module.kernels[name], self._target(name))
         return self._variants[name]
 
-    def _choices(self, use: Use, sizes: Sizes, constraints: Constraints | None) -> list[_Choice]:
+    def _choose(self, use: Use, sizes: Sizes, constraints: Constraints | None) -> list[Choice]:
         """The one for these constraints, or without them those that `autotune` tries."""
         name, misaligned = use
 
-        @functools.cache
         def plan() -> list[Variant]:
             variants = self._variants_of(name)
             if constraints is None:
                 return variants.candidates(sizes, misaligned)
             return [variants.choose(sizes, misaligned, constraints)]
 
-        question = name, self._target(name), sorted(misaligned), sorted(sizes.items()), constraints
-        found, _ = self._memo.recall(question, lambda: [(digest(variant), variant.asked) for variant in plan()])
-        return [_Choice(*each, functools.partial(lambda at: plan()[at], at)) for at, each in enumerate(found)]
+        return self._choices.find((name, self._target(name), tuple(sorted(misaligned)), constraints), sizes, plan)
 
-    def _build(self, name: str, choice: _Choice) -> _Built:
+    def _build(self, name: str, choice: Choice) -> _Built:
         """Lower a variant, and start compiling it."""
         if (name, choice.identity) not in self._built:
             subject, capability = (name, self._target(name), choice.identity), self._device(name).capability
@@ -141,7 +131,7 @@ class KernelBank:
                 binaries.keep(kernel.ttir, kernel.warps, device.capability, kernel.binary, bundle)
         return Fit(next((fit.problem for fit in fits if fit.problem), None), any(fit.spills for fit in fits))
 
-    def _fitted(self, name: str, choose: Callable[[Constraints], _Choice], constraints: Constraints) -> _Built:
+    def _fitted(self, name: str, choose: Callable[[Constraints], Choice], constraints: Constraints) -> _Built:
         """The chosen schedule, or the first smaller one that fits. Spilling is a last resort."""
         tried: list[tuple[_Built, Fit]] = []
         for shrink in range(constraints.shrink, constraints.shrink + MAX_SHRINK + 1):
@@ -180,11 +170,11 @@ class KernelBank:
         return calls
 
     def _plan(self, uses: list[Use], sizes: Sizes, wishes: Wishes) -> dict[Use, _Built]:
-        variants: dict[Use, dict[Constraints, _Choice]] = defaultdict(dict)
+        variants: dict[Use, dict[Constraints, Choice]] = defaultdict(dict)
 
-        def choose(use: Use, constraints: Constraints) -> _Choice:
+        def choose(use: Use, constraints: Constraints) -> Choice:
             if constraints not in variants[use]:
-                (variants[use][constraints],) = self._choices(use, sizes, constraints)
+                (variants[use][constraints],) = self._choose(use, sizes, constraints)
             return variants[use][constraints]
 
         wanted, planned = {use: _constraints(wishes, use[0]) for use in uses}, {}
@@ -220,9 +210,9 @@ class KernelBank:
                     self.used[kernel] = None
                     self._on_use(kernel, len(self.used))
 
-    def _candidates(self, use: Use, sizes: Sizes) -> list[_Choice]:
+    def _candidates(self, use: Use, sizes: Sizes) -> list[Choice]:
         if (variants := self._alternatives[use].find(sizes)) is None:
-            found = self._choices(use, sizes, None)
+            found = self._choose(use, sizes, None)
             variants = list({choice.identity: choice for choice in found}.values())
             self._alternatives[use].add(sizes, _asked(found), variants)
         return variants
@@ -291,7 +281,7 @@ def _template(kernel: Function, lowered: Lowered, kernels: Sequence[CompiledKern
     return Call._make(fields)
 
 
-def _asked(choices: Iterable[_Choice]) -> list[Question]:
+def _asked(choices: Iterable[Choice]) -> list[Question]:
     return [question for choice in choices for question in choice.asked]
 
 

@@ -1,0 +1,46 @@
+"""Turn a .pt2 file from torch.export into .mlir, for opt-tool and `braze run`.
+
+The module takes the program's parameters, buffers, constants and inputs, as a comment at its top lists them. It is
+for inference, and keeps the sizes that were exported as dynamic. Reading a .pt2 file can run code that is in it.
+"""
+
+import argparse
+import sys
+import zipfile
+from pathlib import Path
+
+from braze.dialects.mlir import text
+from braze.tools.errors import UsageError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", type=Path, help="what torch.export.save wrote")
+    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="by default, standard output")
+
+
+def run(args: argparse.Namespace) -> int:
+    with args.file.open("rb") as file:
+        if not zipfile.is_zipfile(file):
+            raise UsageError(f"{args.file} is truncated, or is not a .pt2 file")
+
+    import torch
+
+    from braze.frontend.saved.exported import import_program
+
+    try:
+        program = torch.export.load(args.file)
+    except Exception as error:
+        raise UsageError(f"torch cannot load {args.file}: {error}") from None
+    module, arguments, objects, assumptions = import_program(program)
+    warnings = [f"it holds only where {condition}" for condition in assumptions]
+    if objects:
+        warnings.append(f"it runs only in an executor that is given the objects {', '.join(objects)}")
+    for warning in warnings:
+        print(f"braze: warning: {args.file}: {warning}", file=sys.stderr)
+    notes = [*(f"argument {at}: {what}" for at, what in enumerate(arguments)), *warnings]
+    written = "".join(f"// {note}\n" for note in notes) + text.format(module)
+    if args.output:
+        args.output.write_text(written, encoding="utf-8")
+    else:
+        sys.stdout.write(written)
+    return 0
