@@ -101,8 +101,9 @@ def test_the_flags_of_opt_tool(capsys):
 FLAGS = {
     "run": "device size seed",
     "bench": "backends only startup jobs timeout json",
+    "import": "",
     "scaling": "shapes",
-    "fuzz": "seed count device simulate jobs seconds skip-triton elements static products shrink",
+    "fuzz": "seed count device simulate jobs seconds skip-triton elements static products attention shrink",
     "opinfo": "dtypes only device simulate jobs seconds samples seed json",
     "info": "",
     "cache": "",
