@@ -49,6 +49,7 @@ def backend(
 
 
 patches.admit_dual_inputs(backend)
+patches.trace_frames_inside(without_collection, backend)
 
 
 @contextlib.contextmanager

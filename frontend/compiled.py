@@ -111,6 +111,7 @@ class CompiledGraph(OutputCode):
         assert isinstance(self._graph, GraphModule)
         return list(self._graph.forward(*inputs))
 
+    @without_collection()
     def build(self, donates: bool = False) -> Run:
         """Run the passes. A backward graph waits for its first call, which may never come."""
         options, module = self._options, pickle.loads(self._module)
@@ -123,7 +124,7 @@ class CompiledGraph(OutputCode):
         kept = pass_results.Memo(cache_for(options, reports), subject, self._bundle, _shows_stages(options, reports))
         timed = any(report.timed for report in reports)
         make = self._verifier or functools.partial(Executor, module)
-        with progress(f"fusing the {self._kind} graph"), without_collection(), internals.unset_fake_temporarily():
+        with progress(f"fusing the {self._kind} graph"), internals.unset_fake_temporarily():
             try:
                 executor = make(self._device, options, self._objects, keep_stages=bool(reports), timed=timed, memo=kept)
             except Exception as error:
@@ -134,6 +135,9 @@ class CompiledGraph(OutputCode):
                     imported.target, imported.main.attrs = module.target, module.main.attrs
                     reproducer.attach(error, imported, options)
                 raise
+            if self._kind in ("inference", "forward"):
+                # Meanwhile the backward graph is imported, and Dynamo builds its guards.
+                executor.start_compiling()
             for report in reports:
                 report.graphs.append(GraphReport(self._kind, executor))
             for body in self._bodies():

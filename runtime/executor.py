@@ -178,6 +178,10 @@ class Executor:
         self._compile(pending_only=False)
         return self
 
+    def start_compiling(self) -> None:
+        """Let the first kernels that `compile` would make for a GPU compile in the background."""
+        self._bank.start(list(self._boxed.segments[0].launches.values()), typical_sizes(self.module))
+
     def _compile(self, pending_only: bool) -> None:
         requests = [request for segment in self._boxed.segments for request in segment.launches.values()]
         requests = [request for request in requests if not (pending_only and request.op in self._bank.launches)]

@@ -60,6 +60,8 @@ LOADING = {
 }
 # Without it, `aot_compile` needs a `guard_filter_fn` for a model that keeps functions in its attributes.
 SAVED_GUARDS = {"torch._dynamo.convert_frame:GraphCaptureOutput.build_guards": "136b8c13dca3"}
+# Without it, the garbage collector takes a tenth of Dynamo's time.
+FRAMES = {"torch._dynamo.convert_frame:ConvertFrameAssert.__call__": "081b7995ec37"}
 
 
 def holds(targets: Mapping[str, str]) -> bool:
@@ -140,6 +142,34 @@ def traced_as(op: OpOverload, function: Callable[..., Any]) -> Iterator[None]:
         op._dispatch_cache.clear()
 
 
+def _backend_in(compiler: Any) -> Any:
+    """The function inside Dynamo's wrappers."""
+    given = getattr(compiler, "_torchdynamo_orig_backend", None)
+    return getattr(given, "compiler_fn", given)
+
+
+def trace_frames_inside(surroundings: Callable[[], Any], backend: Callable[..., Any]) -> None:
+    """From now on, Dynamo traces for this backend inside `surroundings()`, which hold off the garbage collector.
+
+    Later releases hold it off themselves, and are left alone.
+    """
+    from torch._dynamo import config
+    from torch._dynamo.convert_frame import ConvertFrameAssert
+
+    if hasattr(config, "gc_gen2_threshold_during_compile") or not holds(FRAMES):
+        return
+    usual = ConvertFrameAssert.__call__
+
+    @functools.wraps(usual)
+    def convert(converter: Any, *args: Any, skip: int = 0, **kwargs: Any) -> Any:
+        ours = _backend_in(converter._torchdynamo_orig_backend) is backend
+        with surroundings() if ours else contextlib.nullcontext():
+            # `skip` counts the frames between Dynamo's and the user's.
+            return usual(converter, *args, skip=skip + 1, **kwargs)
+
+    ConvertFrameAssert.__call__ = convert  # type: ignore[method-assign, assignment]
+
+
 def admit_dual_inputs(backend: Callable[..., Any]) -> None:
     """From now on, Dynamo traces a dual input of this backend as its primal, where it may not break the graph.
 
@@ -153,11 +183,10 @@ def admit_dual_inputs(backend: Callable[..., Any]) -> None:
 
     @functools.wraps(usual)
     def wrap_tensor(builder: Any, value: torch.Tensor) -> Any:
-        if forward_ad._current_level >= 0 and builder.tx.output.root_tx.one_graph:
-            given = getattr(builder.tx.output.compiler_fn, "_torchdynamo_orig_backend", None)
-            if getattr(given, "compiler_fn", given) is backend:
-                with forward_ad._set_fwd_grad_enabled(False):
-                    return usual(builder, value)
+        output = builder.tx.output
+        if forward_ad._current_level >= 0 and output.root_tx.one_graph and _backend_in(output.compiler_fn) is backend:
+            with forward_ad._set_fwd_grad_enabled(False):
+                return usual(builder, value)
         return usual(builder, value)
 
     VariableBuilder.wrap_tensor = wrap_tensor  # type: ignore[method-assign, assignment]

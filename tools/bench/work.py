@@ -7,6 +7,7 @@ import inspect
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from logging import Logger
 from pathlib import Path
 from typing import Any, cast
 from unittest import mock
@@ -176,7 +177,10 @@ def _closed_over(work: Work) -> dict[str, Any]:
 
 def save_program(work: Work, backend: str, path: str) -> Step:
     """Returns the step of the program that was saved."""
-    with torch._dynamo.config.patch(enable_aot_compile=True), torch.set_grad_enabled(work.train):
+    # transformers adds this method, and a call of it would break the graph.
+    logging = {getattr(Logger, "warning_once", Logger.warning)}
+    settings = torch._dynamo.config.patch(enable_aot_compile=True, ignore_logging_functions=logging)
+    with settings, torch.set_grad_enabled(work.train):
         program = cast(Any, compiled(work, backend, fullgraph=True)).aot_compile((work.args, {}))
     step = _step(work, program)
     step()
