@@ -5,12 +5,18 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from braze.frontend.report import explain
+    from braze.frontend.report.comparison import compare
     from braze.passes.variants import Constraints
     from braze.runtime.executor import Executor
 
-__all__ = ["Constraints", "Executor", "explain"]
+__all__ = ["Constraints", "Executor", "compare", "explain"]
 
-_HOMES = {"Constraints": "passes.variants", "Executor": "runtime.executor", "explain": "frontend.report"}
+_HOMES = {
+    "Constraints": "passes.variants",
+    "Executor": "runtime.executor",
+    "compare": "frontend.report.comparison",
+    "explain": "frontend.report",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,6 +1,7 @@
 """Fine-tunes a pretrained model on a text file, in eager and with Braze, and prints both losses.
 
 python examples/finetune.py README.md --steps 50
+python examples/finetune.py README.md --lora 8 --checkpoint
 torchrun --nproc-per-node 2 examples/finetune.py README.md --parallel fsdp
 """
 
@@ -9,6 +10,7 @@ import os
 from pathlib import Path
 
 import torch
+import torch._dynamo
 import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -22,6 +24,8 @@ parser.add_argument("--model", default="distilbert/distilgpt2", help="a name on 
 parser.add_argument("--steps", type=int, default=50)
 parser.add_argument("--length", type=int, default=64, help="tokens in a step")
 parser.add_argument("--parallel", choices=PARALLEL, help="share the work among the processes of torchrun")
+parser.add_argument("--lora", type=int, metavar="RANK", help="train only adapters of attention's projections")
+parser.add_argument("--checkpoint", action="store_true", help="compute each layer again in the backward pass")
 args = parser.parse_args()
 
 device, rank, ranks = "cuda" if torch.cuda.is_available() else "cpu", 0, 1
@@ -38,12 +42,50 @@ if tokens.shape[1] < args.length:
 batches = tokens.to(device).unfold(1, args.length, args.length).unbind(1)
 
 
+class Adapted(torch.nn.Module):
+    """A frozen projection, plus a trained one of low rank."""
+
+    def __init__(self, base: torch.nn.Module) -> None:
+        super().__init__()
+        # GPT-2's projections hold their weights transposed.
+        inputs, outputs = (base.weight.T if isinstance(base, torch.nn.Linear) else base.weight).shape
+        self.base = base
+        self.down = torch.nn.Parameter(base.weight.new_empty(inputs, args.lora).normal_(std=inputs**-0.5))
+        self.up = torch.nn.Parameter(base.weight.new_zeros(args.lora, outputs))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.base(x) + x @ self.down @ self.up
+
+
+def add_adapters(model: torch.nn.Module) -> None:
+    torch.manual_seed(0)
+    model.requires_grad_(False)
+    for name, module in list(model.named_modules()):
+        if name.endswith(("q_proj", "v_proj", "c_attn")):
+            model.set_submodule(name, Adapted(module))
+
+
+def add_checkpoints(model: torch.nn.Module) -> None:
+    model.gradient_checkpointing_enable()
+    # Without the next two lines, graph breaks leave every layer to eager.
+    model.disable_input_require_grads()
+    torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
+    # Only a model in training mode takes checkpoints.
+    for module in model.train().modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+
+
 def train(compiled: bool) -> list[float]:
     # The model loads with dropout off, which lets the two runs be compared.
     model = AutoModelForCausalLM.from_pretrained(args.model, use_cache=False).to(device)
+    if args.lora:
+        add_adapters(model)
+    if args.checkpoint:
+        add_checkpoints(model)
     if args.parallel:
         model = PARALLEL[args.parallel](model)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3 if args.lora else 5e-5)
     forward = torch.compile(model, backend="braze") if compiled else model
     losses = []
     for step in range(args.steps):

@@ -18,13 +18,14 @@ from braze.frontend.fx.collectives import delay_waits
 from braze.frontend.fx.regions import inline_regions, separate_results
 from braze.frontend.importer.rules import RULES
 from braze.frontend.progress import progress, without_collection
-from braze.frontend.report import open_reports
+from braze.frontend.report import open_reports, recorder
 from braze.frontend.saved.program import SavedProgram
 from braze.frontend.tracing.decompositions import cumprod_backward, decompositions
 from braze.frontend.tracing.lost_calls import refused_in_eager
 from braze.frontend.tracing.masks import drop_constant_masks
 from braze.frontend.tracing.written_layouts import keep_written_layouts
 from braze.frontend.tracing.written_views import MistracedError, replace_written_expansions
+from braze.passes import clock
 from braze.runtime.cache.disk import Bundle
 from braze.runtime.options import Options
 
@@ -88,7 +89,9 @@ def _trace(
     keep_written_layouts(graph)
     inline_regions(graph)
     cache = cache_for(chosen, open_reports())
-    cache = cache if cache and bundle is None and aot_cache.has_key(graph, example_inputs) else None
+    cache = cache if cache and bundle is None and not aot_cache.obstacle(graph, example_inputs) else None
+    if recorder.current:
+        recorder.current.cache = aot_cache.forecast(graph, example_inputs, chosen)
 
     def compiler(kind: str) -> Any:
         compile = functools.partial(_compile, chosen, bundle, kind)
@@ -101,6 +104,7 @@ def _trace(
 
     with (
         progress("tracing"),
+        clock.phase("AOTAutograd"),
         without_collection(),
         internals.backward_traced_at_once(),
         _leaving_overrides_to_aten() as table,

@@ -1,12 +1,13 @@
 """One graph from AOTAutograd, on its way from the importer to an executor."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
 import pickle
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -23,12 +24,16 @@ from braze.frontend.compat.aot_cache import BypassAOTAutogradCache, OutputCode
 from braze.frontend.flex.expand import expand_flex_attention
 from braze.frontend.fx import control
 from braze.frontend.fx.chunk_loop import BODY, run_in_chunks
+from braze.frontend.fx.locations import place
 from braze.frontend.fx.marks import EXPOSED
 from braze.frontend.fx.traced import graph_device
 from braze.frontend.importer.graph import Importer
 from braze.frontend.progress import progress, without_collection
-from braze.frontend.report import GraphReport, Report, open_reports
-from braze.frontend.verify import VerifyingExecutor
+from braze.frontend.report import GraphReport, Report, open_reports, recorder, timeline
+from braze.frontend.report.findings import Finding
+from braze.frontend.report.step import StepSite
+from braze.frontend.verify import NotFinite, VerifyingExecutor
+from braze.passes import clock
 from braze.passes.blame import blame, is_blamed
 from braze.runtime import reproducer
 from braze.runtime.cache import pass_results
@@ -56,12 +61,18 @@ class CompiledGraph(OutputCode):
     `kind` is "inference", "forward", "backward" or "body". The graphs of a program that may be saved share a `bundle`.
     """
 
+    # Its base is a dataclass, by which all graphs would be equal.
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
     def __init__(
         self, kind: str, graph: GraphModule, options: Options, reports: Iterable[Report], bundle: Bundle | None = None
     ) -> None:
         if BODY in graph.meta:
             # The loops of the forward and the backward graph must find the same bits.
             options = dataclasses.replace(options, products="library", replay=False)
+        if stops_at_nan := any(report.stop_at_nan for report in reports):
+            # Each op is repeated in eager, which could not repeat a fused draw.
+            options = dataclasses.replace(options, rng="eager")
         expand_flex_attention(graph, options)
         self._kind, self._options, self._device = kind, options, graph_device(graph)
         # The calls of a region share one.
@@ -70,7 +81,7 @@ class CompiledGraph(OutputCode):
         )
         importer = Importer(graph, self._device, options.rng == "eager", body)
         try:
-            with internals.unset_fake_temporarily():
+            with internals.unset_fake_temporarily(), clock.phase("the importer"):
                 module, self._objects, self._constants, self._fixed = importer.run()
         except Exception as error:
             blame(error, "importer", importer.builder.loc)
@@ -81,12 +92,14 @@ class CompiledGraph(OutputCode):
         # For gradients that have tangents. An entry of the cache holds it pickled, since it is slow to load.
         self._graph: GraphModule | bytes | None = graph if kind == "backward" else None
         self._verifier: Callable[..., Executor] | None = None
-        if options.verify:
-            self._verifier, self._donated = functools.partial(VerifyingExecutor, graph, importer.env, module), ()
+        if options.verify or stops_at_nan:
+            on_nan = functools.partial(_stop_at_nan, kind, weakref.WeakSet(reports)) if stops_at_nan else None
+            self._verifier = functools.partial(VerifyingExecutor, graph, importer.env, on_nan, module)
+            self._donated = ()
         self._begin(reports, bundle)
 
     def _begin(self, reports: Iterable[Report], bundle: Bundle | None) -> None:
-        self._bundle = bundle
+        self._bundle, self._compile = bundle, recorder.current
         # Weakly, so that the backward graph of a function that outlives its report keeps no stages.
         self._reports = weakref.WeakSet(reports)
         # By whether the run overwrites saved tensors.
@@ -122,6 +135,8 @@ class CompiledGraph(OutputCode):
             module.main.attrs["braze.donated"] = donated
         subject = self._digest, donated, dataclasses.replace(options, dump=None)
         kept = pass_results.Memo(cache_for(options, reports), subject, self._bundle, _shows_stages(options, reports))
+        # A verifier changes the module.
+        kept = pass_results.Memo() if self._verifier else kept
         timed = any(report.timed for report in reports)
         make = self._verifier or functools.partial(Executor, module)
         with progress(f"fusing the {self._kind} graph"), internals.unset_fake_temporarily():
@@ -139,11 +154,12 @@ class CompiledGraph(OutputCode):
                 # Meanwhile the backward graph is imported, and Dynamo builds its guards.
                 executor.start_compiling()
             for report in reports:
-                report.graphs.append(GraphReport(self._kind, executor))
+                report.graphs.append(GraphReport(self._kind, executor, self._compile))
             for body in self._bodies():
                 if not body._runs:
                     body.build(bool(body._donated))
         self._executors[donates] = executor
+        timeline.graphs.add(self)
         run, runs, kind = self._runner(executor.run_boxed), self._runs, self._kind
 
         def first_run(inputs: list[Any]) -> list[Any]:
@@ -153,6 +169,28 @@ class CompiledGraph(OutputCode):
 
         runs[donates] = first_run
         return first_run
+
+    @contextlib.contextmanager
+    def marked(self, marks: timeline.MarkedRun) -> Iterator[None]:
+        """Inside, calls tell the timeline of their steps."""
+
+        @functools.cache
+        def program(executor: Executor) -> Run:
+            return self._runner(executor.marked(marks, functools.partial(StepSite, executor)))
+
+        def run(executor: Executor, inputs: list[Any]) -> list[Any]:
+            marks.begin(None)
+            try:
+                return program(executor)(inputs)
+            finally:
+                marks.end()
+
+        usual = dict(self._runs)
+        self._runs.update({donates: functools.partial(run, executor) for donates, executor in self._executors.items()})
+        try:
+            yield
+        finally:
+            self._runs.update(usual)
 
     def _bodies(self) -> list["CompiledGraph"]:
         return [held for held in self._objects.values() if isinstance(held, CompiledGraph)]
@@ -168,6 +206,8 @@ class CompiledGraph(OutputCode):
 
     def portable(self) -> dict[str, Any]:
         """What a file holds of it. Another release reads this, so a change needs a new `saved.container.FORMAT`."""
+        if self._verifier:
+            raise ValueError("it was compiled with the option 'verify', or to stop at a NaN")
         objects = {name: x.portable() if isinstance(x, CompiledGraph) else x for name, x in self._objects.items()}
         return {
             "kind": self._kind,
@@ -224,7 +264,7 @@ class CompiledGraph(OutputCode):
             self._graph = pickle.dumps(GraphModule(graph, copy.deepcopy(graph.graph)))
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_runs": {}, "_executors": {}, "_reports": ()}
+        return vars(self) | {"_runs": {}, "_executors": {}, "_reports": (), "_compile": None}
 
     def __deepcopy__(self, _: object) -> "CompiledGraph":
         """torch copies an entry that it loads, to keep it as it was. Loading changes nothing here."""
@@ -234,6 +274,14 @@ class CompiledGraph(OutputCode):
         """AOTAutograd has loaded this from its cache, or from a file."""
         if self._kind != "backward":
             self.build()
+
+
+def _stop_at_nan(kind: str, reports: Iterable[Report], found: NotFinite) -> None:
+    title = f"{found.op} made {found.made}" + ", in the backward pass" * (kind == "backward")
+    finding = Finding(title, place(found.loc.file, found.loc.line), f"Its operands: {found.operands}")
+    for report in reports:
+        report.nan = report.nan or finding
+    raise FloatingPointError(str(finding))
 
 
 def _refuse_fallbacks(module: Module) -> None:

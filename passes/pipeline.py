@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from braze.dialects.graph import IRError, Module
 from braze.dialects.mlir import text
+from braze.passes import clock
 from braze.passes.base import Pass
 from braze.passes.blame import blame
 from braze.passes.fusion import FuseElementwise, FuseIndependent, FuseReductions
@@ -34,6 +35,9 @@ KERNELS: tuple[Pass, ...] = (Schedule(), LowerToLLVM(), LowerToTTIR())
 
 LEVELS = (FUSION, HOST, KERNELS)
 
+# The phase of a compile that only a report or a dump has.
+SHOWING = "keeping the stages"
+
 
 def default_pipeline() -> list[Pass]:
     return [step for level in LEVELS for step in level]
@@ -47,9 +51,12 @@ def run_levels(module: Module, levels: Iterable[Sequence[Pass]], stages: dict[st
     for level in levels:
         for step in level:
             try:
-                step.run(module)
+                # Kernels come this way only to be shown.
+                with clock.phase(SHOWING if level is KERNELS else f"--{step.name}"):
+                    step.run(module)
                 if stages is not None:
-                    stages[step.name] = text.format(module)
+                    with clock.phase(SHOWING):
+                        stages[step.name] = text.format(module)
                 elif step is level[-1]:
                     text.to_mlir(module)
             except Exception as error:

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from braze.dialects.graph import IRError, Module
+from braze.dialects.graph import IRError, Module, Op
 from braze.dialects.mlir import text
 from braze.dialects.ops.host import stream_count
 from braze.dialects.ops.loop import is_scheduled
-from braze.passes import pipeline
+from braze.passes import clock, pipeline
 from braze.passes.host.aliasing import written_inputs
 from braze.passes.host.capture import Costs, obstacle
 from braze.passes.host.footprint import footprint
@@ -27,9 +27,11 @@ from braze.runtime.dumps import Dump
 from braze.runtime.host.admission import check_apart, check_kinds, given_outputs
 from braze.runtime.host.preparation import run_host_passes
 from braze.runtime.host.translation import Entry, HostProgram
+from braze.runtime.kernels import floors
 from braze.runtime.kernels.bank import KernelBank
 from braze.runtime.kernels.timing import Timing
 from braze.runtime.kernels.wishes import Wishes, checked_wishes
+from braze.runtime.marked import MarkedProgram, Marks
 from braze.runtime.options import Options
 from braze.runtime.signatures.symbols import solve
 
@@ -63,6 +65,7 @@ class Executor:
         self.module = module = text.parse(program) if isinstance(program, str) else program
         self.stages: dict[str, str] = {}
         self.timings: dict[str, Timing] = {}
+        self.seconds = clock.new_account()
         self._objects = objects or {}
         memo = memo or Memo()
         self._machine = Machine(module, device, self.options.simulate, memo.bundle)
@@ -70,7 +73,7 @@ class Executor:
         self._dump = Dump(self.options.dump)
         try:
             passes = functools.partial(self._run_passes, keep_stages or self._dump.folder is not None)
-            with forks.this.thread:
+            with forks.this.thread, clock.phase(pipeline.SHOWING if keep_stages else "verifying", self.seconds):
                 module, memo = memo.recall((self.device, self._machine.target()), passes)
             self.module = module
         finally:
@@ -78,12 +81,19 @@ class Executor:
         for kernel in module.kernels.values():
             self._machine.runner(kernel.attrs.get("loop.device"))
         self._bank = KernelBank(
-            module, self._machine.runner, self.options, self._dump.kernel, memo, self.timings if timed else None
+            module,
+            self._machine.runner,
+            self.options,
+            self._dump.kernel,
+            memo,
+            self.timings if timed else None,
+            self.seconds,
         )
         self._programs: dict[Entry, HostProgram] = {}
         self._lock = threading.Lock()
         self._written = written_inputs(module)
-        self._boxed = self._program(Entry())
+        with clock.phase("the host program", self.seconds):
+            self._boxed = self._program(Entry())
         self.run_boxed = self._boxed.run
         self._dump.write({"host.py": self._boxed.text})
         self._replays: Replays | None = None
@@ -154,6 +164,18 @@ class Executor:
 
     def _run_captured(self, entry: Entry, arguments: list[Any], constraints: Wishes) -> list[Any]:
         return self._captured._program(entry).run(arguments, constraints)
+
+    def marked(self, marks: Marks, label: Callable[[Op, list[str]], object]) -> Callable[[list[Any]], list[Any]]:
+        """Like `run_boxed`, but it never replays, and tells `marks` of each step."""
+        return MarkedProgram(self.module, self._machine, self._bank, self._objects, marks, label).run
+
+    def floor_us(self, op: Op, sizes: Mapping[str, int]) -> float:
+        """Of a launch or a call amid the program, or 0 if none is known."""
+        if not isinstance(timer := self._machine.runner(None), floors.Timer):
+            return 0.0
+        is_call = op.name == "host.call"
+        load = floors.call_load(op, sizes) if is_call else floors.kernel_load(self.module, op.attrs["kernel"], sizes)
+        return floors.floor_us(timer, load, warm=True)
 
     def __call__(
         self,

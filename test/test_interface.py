@@ -32,13 +32,13 @@ def help_of(main, capsys, *words):
 
 
 def test_names():
-    assert braze.__all__ == ["Constraints", "Executor", "explain"]
+    assert braze.__all__ == ["Constraints", "Executor", "compare", "explain"]
     assert PROJECT["name"] == "torch-braze" and PROJECT["scripts"].keys() == {"opt-tool", "braze"}
     assert PROJECT["entry-points"]["torch_dynamo_backends"].keys() == {"braze"}
 
 
 def test_signatures():
-    assert parameters(braze.explain) == "(*, timed=False)"
+    assert parameters(braze.explain) == "(*, timed=False, stop_at_nan=False)"
     assert parameters(Report.save) == "(path)"
     assert (
         parameters(braze.Constraints) == "(warps=None, tiles=(), strategy=None, shrink=0, unroll=None, programs=None)"
@@ -52,7 +52,7 @@ def test_signatures():
 @pytest.mark.parametrize(
     ("kind", "members"),
     [
-        (Report, "graphs save"),
+        (Report, "graphs save measure step compiles breaks findings compile_seconds nan"),
         (GraphReport, "kind kernels launches library_calls fallbacks refused buffers streams not_replayed stages"),
         (GraphReport, "products"),
         (GraphReport, "peak_bytes peak_bytes_without_reuse timings"),

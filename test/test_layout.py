@@ -23,7 +23,7 @@ LAYERS = {
     "passes": "tensor nest lower < schedule < fusion host < pipeline variants",
     "passes/lower": "common < ttir llvm",
     "passes/schedule": "gpu cpu < rewrites emit < search < staged < steps",
-    "runtime": "compat cache < signatures devices < kernels < host < replay < executor",
+    "runtime": "compat cache < signatures devices < kernels < host < replay marked < executor",
     "runtime/devices": "interface < cuda cpu simulator < placement",
     "runtime/devices/simulator": "formats < checks < interpreter < launcher",
     "frontend": "compat < fx < importer < chunks flex < tracing autograd report verify < compiled < saved < backend",

@@ -6,6 +6,7 @@ torch works out a key, checks an entry's guards and rebuilds its wrappers. The e
 import contextlib
 import importlib.metadata
 import itertools
+import json
 import pickle
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from torch._functorch import config as functorch_config
 from torch._functorch._aot_autograd import autograd_cache
 from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache, BypassAOTAutogradCache
 from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompiler
+from torch._guards import TracingContext
 from torch._inductor.output_code import OutputCode
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor
@@ -61,23 +63,26 @@ def _dense(inputs: Sequence[Any]) -> list[torch.Tensor]:
     return [x for x in inputs if isinstance(x, torch.Tensor) and type(x) in _PLAIN and x.layout == torch.strided]
 
 
-def has_key(graph: GraphModule, inputs: Sequence[Any]) -> bool:
-    """Whether a key can say all that decides what AOTAutograd makes of Dynamo's graph."""
-    if not patches.holds(patches.OWN_ENTRIES) or overrides.any_in_force():
-        return False
+def obstacle(graph: GraphModule, inputs: Sequence[Any]) -> str | None:
+    """Why no key can say all that decides what AOTAutograd makes of Dynamo's graph."""
+    if not patches.holds(patches.OWN_ENTRIES):
+        return "Braze does not know this release of torch"
+    if overrides.any_in_force():
+        return "this process overrides an op of torch"
     # Tracing depends on how inputs overlap, which torch's key leaves out.
     storages = list(map(internals.storage_of, _dense(inputs)))
     if len(set(storages)) < len(storages):
-        return False
+        return "inputs share memory"
     for module in _modules(graph):
-        if any(_hides_something(module, node) for node in module.graph.nodes):
-            return False
+        for node in module.graph.nodes:
+            if _hides_something(module, node):
+                return f"no key can cover {node.name}: a custom op, a subclass, a constant or a float that varies"
         try:
             # torch does not look inside the bodies of higher-order ops.
             autograd_cache.check_cacheable(module)
-        except (BypassAOTAutogradCache, AttributeError):
-            return False
-    return True
+        except (BypassAOTAutogradCache, AttributeError) as error:
+            return str(error).strip().partition("\n")[0]
+    return None
 
 
 def _settings() -> list[object]:
@@ -113,7 +118,8 @@ def _keeps_guards(sizes: list[torch.SymInt], since: int) -> bool:
     return all(guard in kept or _shape_env().replace(guard) in (*kept, sympy.true) for guard in added)
 
 
-def _tag(graph: GraphModule, inputs: Sequence[Any], options: Options) -> str:
+def _parts(graph: GraphModule, inputs: Sequence[Any], options: Options) -> dict[str, str]:
+    """A digest of each thing that a key covers. torch's own key has the code and the types again."""
     gpus = sorted({x.device.index for x in inputs if isinstance(x, torch.Tensor) and x.is_cuda})
     models = [torch.cuda.get_device_name(gpu) for gpu in gpus]
     libraries = (torch.backends.cudnn.version(), torch.cuda.current_device()) if gpus else None
@@ -121,14 +127,47 @@ def _tag(graph: GraphModule, inputs: Sequence[Any], options: Options) -> str:
     lines = [node.meta.get("stack_trace") for module in _modules(graph) for node in module.graph.nodes]
     # torch's key leaves out where each input lies in its storage, which `as_strided` can see.
     places = [(x.storage_offset(), internals.fills_storage(x)) for x in _dense(inputs)]
-    tag = torch.compiler.config.cache_key_tag
-    return digest(FRONTEND, options, _settings(), models, libraries, lines, places, _known_of_sizes(), tag)
+    traced = [node.meta.get("example_value") for node in graph.graph.find_nodes(op="placeholder")]
+    parts = {
+        "Braze, torch or Python": FRONTEND,
+        "the options": options,
+        "autocast, attention or other settings": (_settings(), torch.compiler.config.cache_key_tag),
+        "the device": (models, libraries),
+        "the source lines": lines,
+        "the graph": [[str(getattr(n.target, "__name__", n.target)) for n in m.graph.nodes] for m in _modules(graph)],
+        "the inputs' types": ([(x.dtype, x.shape, x.stride(), x.requires_grad) for x in _dense(traced)], places),
+        "what is known of the sizes": _known_of_sizes(),
+    }
+    return {name: digest(part) for name, part in parts.items()}
+
+
+def _last_compile() -> str:
+    """The key of the parts that the function being traced was last stored with."""
+    context = TracingContext.try_get()
+    return digest(
+        "last", [(code.co_filename, code.co_qualname) for code in (context.traced_code if context else [])[:1]]
+    )
+
+
+def forecast(graph: GraphModule, inputs: Sequence[Any], options: Options) -> str:
+    """What the cache would do for this graph in a run that may use it."""
+    if torch.compiler.config.force_disable_caches:
+        return "off, by force_disable_caches"
+    if reason := obstacle(graph, inputs):
+        return f"traced in every process, since {reason}"
+    cache, parts = Cache.default(), _parts(graph, inputs, options)
+    if cache.get(digest("stored", parts)):
+        return "an earlier run stored this graph"
+    if (last := cache.get(_last_compile())) is None:
+        return "a miss, since no run has stored this function"
+    changed = [name for name, part in parts.items() if json.loads(last).get(name) != part]
+    return f"a miss, since these have changed: {'; '.join(changed)}" if changed else "a miss, since it was evicted"
 
 
 @contextlib.contextmanager
 def stored_in(cache: Cache, graph: GraphModule, inputs: Sequence[Any], options: Options) -> Iterator[None]:
     """Inside, AOTAutograd looks for the graph in `cache`, and puts it there. Dynamo's lock keeps other threads out."""
-    tag = _tag(graph, inputs, options)
+    tag = digest(parts := _parts(graph, inputs, options))
     traced = [node.meta.get("example_value") for node in graph.graph.find_nodes(op="placeholder")]
     sizes, guards = AOTAutogradCache._filter_backed_symints(traced), len(_shape_env().guards) if _shape_env() else 0
 
@@ -145,6 +184,8 @@ def stored_in(cache: Cache, graph: GraphModule, inputs: Sequence[Any], options: 
     def write(key: str, content: bytes) -> None:
         if not sizes or _keeps_guards(sizes, guards):
             cache.put(digest("graph", tag, key, len(list(stored(key)))), content)
+            for note in (digest("stored", parts), _last_compile()):
+                cache.put(note, json.dumps(parts).encode())
 
     with (
         functorch_config.patch(bundled_autograd_cache=True, enable_remote_autograd_cache=False),

@@ -66,7 +66,5 @@ def operator_name(item: Any) -> str | None:
 
 def triton_function(item: Any) -> Callable[..., Any] | None:
     """The Python function inside a user's Triton kernel, tuned or not."""
-    if not isinstance(item, getattr(sys.modules.get("triton.runtime.jit"), "KernelInterface", ())):
-        return None
-    function: Callable[..., Any] = getattr(item, "base_fn", item.fn)
-    return function
+    is_kernel: bool = isinstance(item, getattr(sys.modules.get("triton.runtime.jit"), "KernelInterface", ()))
+    return getattr(item, "base_fn", item.fn) if is_kernel else None

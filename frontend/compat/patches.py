@@ -62,6 +62,11 @@ LOADING = {
 SAVED_GUARDS = {"torch._dynamo.convert_frame:GraphCaptureOutput.build_guards": "136b8c13dca3"}
 # Without it, the garbage collector takes a tenth of Dynamo's time.
 FRAMES = {"torch._dynamo.convert_frame:ConvertFrameAssert.__call__": "081b7995ec37"}
+# Without it, a report shows no graph breaks or recompiles. `observers.py` applies it.
+WATCHED = {
+    "torch._dynamo.convert_frame:_compile": "dfef90a8e7a6",
+    "torch._dynamo.symbolic_convert:InstructionTranslatorBase.log_graph_break": "915a04a776ee",
+}
 
 
 def holds(targets: Mapping[str, str]) -> bool:
@@ -142,7 +147,7 @@ def traced_as(op: OpOverload, function: Callable[..., Any]) -> Iterator[None]:
         op._dispatch_cache.clear()
 
 
-def _backend_in(compiler: Any) -> Any:
+def backend_in(compiler: Any) -> Any:
     """The function inside Dynamo's wrappers."""
     given = getattr(compiler, "_torchdynamo_orig_backend", None)
     return getattr(given, "compiler_fn", given)
@@ -162,7 +167,7 @@ def trace_frames_inside(surroundings: Callable[[], Any], backend: Callable[..., 
 
     @functools.wraps(usual)
     def convert(converter: Any, *args: Any, skip: int = 0, **kwargs: Any) -> Any:
-        ours = _backend_in(converter._torchdynamo_orig_backend) is backend
+        ours = backend_in(converter._torchdynamo_orig_backend) is backend
         with surroundings() if ours else contextlib.nullcontext():
             # `skip` counts the frames between Dynamo's and the user's.
             return usual(converter, *args, skip=skip + 1, **kwargs)
@@ -184,7 +189,7 @@ def admit_dual_inputs(backend: Callable[..., Any]) -> None:
     @functools.wraps(usual)
     def wrap_tensor(builder: Any, value: torch.Tensor) -> Any:
         output = builder.tx.output
-        if forward_ad._current_level >= 0 and output.root_tx.one_graph and _backend_in(output.compiler_fn) is backend:
+        if forward_ad._current_level >= 0 and output.root_tx.one_graph and backend_in(output.compiler_fn) is backend:
             with forward_ad._set_fwd_grad_enabled(False):
                 return usual(builder, value)
         return usual(builder, value)

@@ -6,10 +6,23 @@ import re
 
 import torch
 
+from braze import dialects, frontend, passes, runtime
 from braze.dialects.graph import Location
 
 _FRAME = re.compile(r'^ *File "(.+)", line (\d+)', re.MULTILINE)
 _TORCH = os.path.dirname(torch.__file__) + os.sep
+
+_OURS = tuple(os.path.dirname(str(package.__file__)) + os.sep for package in (dialects, frontend, passes, runtime))
+
+
+def is_users(file: str) -> bool:
+    """Whether it is a file of the user's, or of a library of models: neither torch's, Braze's nor Python's own."""
+    return not file.startswith((_TORCH, *_OURS, "<")) and os.path.dirname(file) != os.path.dirname(os.__file__)
+
+
+def place(file: str, line: int) -> str:
+    """For a reader. An installed package's file goes by its path in that package."""
+    return f"{file.rpartition('site-packages' + os.sep)[2]}:{line}" if file else ""
 
 
 @functools.lru_cache(maxsize=4096)

@@ -68,7 +68,7 @@ def separate_results(joint: GraphModule) -> None:
     """
     for call, region in _calls(joint):
         returned: Any = region.graph.output_node().args[0]
-        own = [None if node is None else node.meta["val"] for node in returned]
+        own: list[Any] = [None if node is None else node.meta["val"] for node in returned]
         items: dict[Node, Any] = {item: item.args[1] for item in call.users}
         # For each memory of the region, an example in it, and the node that stands for that in this call.
         given = [node.meta.get("val") for node in region.graph.find_nodes(op="placeholder")]

@@ -4,9 +4,14 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from braze.dialects.ops.host import type_of
+from braze.dialects.types import TensorType
+from braze.frontend.report.compiles import Compile
 from braze.runtime.devices.interface import CompiledKernel
 from braze.runtime.executor import Executor
 from braze.runtime.kernels.timing import Timing
+
+MOST_SHAPES = 8
 
 
 def _tally(names: Sequence[str]) -> str:
@@ -16,10 +21,17 @@ def _tally(names: Sequence[str]) -> str:
 
 @dataclass(frozen=True)
 class GraphReport:
-    """`kind` is "inference", "forward", "backward", or "body" for a branch or a loop's test or step."""
+    """`kind` is "inference", "forward", "backward", or "body". `compile` is Dynamo's, which made the graph."""
 
     kind: str
     executor: Executor
+    compile: Compile | None = None
+
+    @property
+    def shapes(self) -> list[str]:
+        """Of the tensors that it takes, such as "f32[8, s0]"."""
+        types = (type for type in map(type_of, self.executor.module.main.args) if isinstance(type, TensorType))
+        return [f"{type.dtype}[{', '.join(map(str, type.shape))}]" for type in types]
 
     @property
     def kernels(self) -> list[CompiledKernel]:
@@ -91,9 +103,20 @@ class GraphReport:
             "library calls": self.library_calls,
             "fallbacks": self.fallbacks,
         }
-        lines = [f"{title}: {_tally(names)}" for title, names in lists.items() if names]
+        lines = self.origin() + [f"{title}: {_tally(names)}" for title, names in lists.items() if names]
         lines += [f"{name}: {us:,.1f} us, floor {floor:,.1f} us" for name, (us, floor) in self.timings.items()]
         return lines + self.remarks()
+
+    def origin(self) -> list[str]:
+        """Which function it is of, for what inputs, and why it had to be compiled."""
+        compile, kinds = self.compile, list(dict.fromkeys(shapes := self.shapes))
+        lines = [f"function: {compile}"] if compile else []
+        shown = _tally([shape for shape in shapes if shape in kinds[:MOST_SHAPES]])
+        lines += [f"inputs: {shown}" + ", ..." * (len(kinds) > MOST_SHAPES)] if shapes else []
+        if compile and self.kind in ("inference", "forward"):
+            lines += [f"compiled again: {compile.recompiled}"] if compile.recompiled else []
+            lines += [f"cache: {compile.cache}"] if compile.cache else []
+        return lines
 
     def remarks(self) -> list[str]:
         """Who computes each matrix product, what Braze did not do, and why."""

@@ -3,9 +3,11 @@
 import itertools
 from typing import NamedTuple
 
-from braze.dialects.graph import Module, Op
+from braze.dialects.graph import Module
 from braze.dialects.ops.host import layout_of
+from braze.frontend.report import folding
 from braze.passes.host.footprint import footprint
+from braze.runtime.marked import is_shown
 
 
 class Bar(NamedTuple):
@@ -22,13 +24,24 @@ class Chart(NamedTuple):
     columns: list[tuple[str, int]]
     # Each block's bytes, and its tenants.
     rows: list[tuple[int, list[Bar]]]
-
-
-def is_shown(op: Op) -> bool:
-    return op.name == "host.launch" or (op.name == "host.call" and op.attrs["kind"] != "host")
+    # How many steps are left out.
+    repeated: int = 0
 
 
 def chart(module: Module) -> Chart:
+    """Steps that repeat earlier ones, as the layers of a model do, are left out."""
+    whole = _whole(module)
+    kept = [not repeated for repeated in folding.repeats([name for name, _ in whole.columns])]
+    column = [0, *itertools.accumulate(kept)]
+    rows = []
+    for size, bars in whole.rows:
+        # A tensor is shown if the step that makes it is.
+        shown = [bar for bar in bars if bar.first >= len(kept) or kept[bar.first]]
+        rows.append((size, [bar._replace(first=column[bar.first], end=column[bar.end]) for bar in shown]))
+    return Chart(list(itertools.compress(whole.columns, kept)), [row for row in rows if row[1]], kept.count(False))
+
+
+def _whole(module: Module) -> Chart:
     ops = module.main.ops
     names = [op.attrs.get("kernel") or op.attrs["target"] for op in ops if is_shown(op)]
     # How many steps come before each op.

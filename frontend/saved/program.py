@@ -52,8 +52,6 @@ class SavedProgram(aot_programs.SerializableCallable):
     @classmethod
     def serialize_compile_artifacts(cls, program: "SavedProgram") -> bytes:
         with _saving():
-            if program._options.verify:
-                raise ValueError("it was compiled with the option 'verify'")
             graphs = [graph.portable() for graph in program._graphs]
             for graph in graphs:
                 _check_objects(graph)

@@ -2,17 +2,20 @@
 
 The program also returns all that it stores. Eager then runs just the ops that became kernels, each from the program's
 own values. So the first difference is that kernel's own, no call or random draw happens twice, and nothing is mutated.
+A kernel that differs is compiled again with every op's value stored, to find the op. The same values show where a NaN
+began.
 
 It imports `importer`, `fx` and `compat`.
 """
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch.fx import GraphModule, Node, map_arg
+from torch.fx import Graph, GraphModule, Node, map_arg
 
 from braze.dialects.graph import Location, Value, walk
 from braze.dialects.ops.tensor import CALL
@@ -22,12 +25,24 @@ from braze.frontend.fx import call_kinds
 from braze.frontend.fx.locations import location
 from braze.frontend.fx.traced import ancestry
 from braze.frontend.importer.builder import Tensor
+from braze.frontend.importer.graph import Importer
+from braze.frontend.verify.nans import Taints
 from braze.frontend.verify.tolerance import Caller, difference
 from braze.runtime.executor import Executor
 
 
 class Mismatch(RuntimeError):
-    """A kernel's result is not eager's."""
+    """A kernel's result is not eager's. It is first seen at `node`."""
+
+    node: Node
+    found: str
+
+
+class NotFinite(NamedTuple):
+    op: str
+    made: str
+    loc: Location
+    operands: str
 
 
 class _Kernel(NamedTuple):
@@ -68,15 +83,60 @@ def _check(node: Node, got: torch.Tensor, kernel: _Kernel, eager: Mapping[Node, 
     if not got.is_floating_point() and _pools_a_nan(source, eager):
         return
     if found := difference(got, eager[node], kernel.narrowest, functools.partial(_again, node, eager, computed)):
-        place = location(source) if location(source).file else kernel.loc
-        raise Mismatch(f"{place}: the kernel {kernel.description} differs from eager at {source.target}: {found}")
+        raise _mismatch(source, kernel, found)
+
+
+def _mismatch(node: Node, kernel: _Kernel, found: str) -> Mismatch:
+    place = location(node) if location(node).file else kernel.loc
+    error = Mismatch(f"{place}: the kernel {kernel.description} differs from eager at {node.target}: {found}")
+    error.node, error.found = node, found
+    return error
+
+
+def _op_by_op(root: Node, eager: Mapping[Node, Any], computed: set[Node]) -> tuple[GraphModule, list[Any]]:
+    """A graph that returns every value on the way to the node from what the program stored, and its inputs."""
+    nodes, graph, copies = ancestry(root, computed), Graph(), dict[Node, Node]()
+    # Those of the whole graph that are sizes bind the symbols.
+    given = [node for node in root.graph.find_nodes(op="placeholder") if isinstance(node.meta.get("val"), torch.SymInt)]
+    given += [operand for node in nodes for operand in node.all_input_nodes if operand not in computed]
+    for node in dict.fromkeys(given):
+        copies[node] = graph.placeholder(node.name)
+        copies[node].meta["val"] = node.meta.get("val")
+    inputs = [eager[node] for node in copies]
+    for node in nodes:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+    graph.output(tuple(copies[node] for node in nodes if isinstance(eager[node], torch.Tensor)))
+    return GraphModule({}, graph), inputs
+
+
+def _ranges(node: Node, eager: Mapping[Node, Any]) -> str:
+    def describe(x: Any) -> str:
+        if isinstance(x, torch.Tensor) and x.layout == torch.strided and x.numel() and not x.is_complex():
+            return f"{list(x.shape)} from {x.double().min():.4g} to {x.double().max():.4g}"
+        return "a tensor" if isinstance(x, torch.Tensor) else repr(x)
+
+    operands = map_arg(node.args, lambda operand: eager.get(operand, "unknown"))
+    return "; ".join(map(describe, internals.tree_leaves(operands)))
 
 
 class VerifyingExecutor(Executor):
-    """`values` is the importer's value for each node. The other arguments are the executor's."""
+    """`values` is the importer's value for each node. The other arguments are the executor's.
 
-    def __init__(self, graph: GraphModule, values: Mapping[Node, Any], *args: Any, **kwargs: Any) -> None:
-        self._graph = graph
+    It compares with eager if its options say `verify`, and tells `on_nan`, if given, where a NaN began.
+    """
+
+    # Whether a mismatch is traced to its op.
+    _narrows = True
+
+    def __init__(
+        self,
+        graph: GraphModule,
+        values: Mapping[Node, Any],
+        on_nan: Callable[[NotFinite], None] | None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        self._graph, self._on_nan = graph, on_nan
         self._values = {node: held.value for node, held in values.items() if isinstance(held, Tensor)}
         self._watched: list[Value] = []
         self._kernels: dict[Value, _Kernel] = {}
@@ -107,6 +167,9 @@ class VerifyingExecutor(Executor):
         self._watched = [*self._kernels, *self._called]
         main.ops[-1].operands += self._watched
 
+    def marked(self, *args: Any) -> Callable[[list[Any]], list[Any]]:
+        return self._checked(super().marked(*args))
+
     def _checked(self, run: Callable[[list[Any]], list[Any]]) -> Callable[[list[Any]], list[Any]]:
         def run_and_check(inputs: list[Any]) -> list[Any]:
             before = [_snapshot(x) if at in self._written else x for at, x in enumerate(inputs)]
@@ -128,7 +191,7 @@ class VerifyingExecutor(Executor):
 
     def _compare(self, inputs: list[Any], stored: dict[Value, Any]) -> None:
         eager = dict(zip(self._graph.graph.find_nodes(op="placeholder"), inputs, strict=False))
-        computed: set[Node] = set()
+        computed, taints = set[Node](), Taints()
         for node in self._graph.graph.nodes:
             if node.op == "get_attr":
                 eager[node] = getattr(self._graph, node.target)
@@ -137,7 +200,41 @@ class VerifyingExecutor(Executor):
                 computed.add(node)
             value = self._values.get(node)
             if value in stored and isinstance(value.type, TensorType):
-                if node in eager and value in self._kernels:
-                    _check(node, stored[value], self._kernels[value], eager, computed)
+                if node in eager and value in self._kernels and self.options.verify:
+                    try:
+                        _check(node, stored[value], self._kernels[value], eager, computed)
+                    except Mismatch as error:
+                        raise self._narrowed(error, node, self._kernels[value], eager, computed) from None
                 eager[node] = stored[value]
                 computed.discard(node)
+            if self._on_nan:
+                taints.add(node, eager)
+        if self._on_nan and (first := taints.first()):
+            node, made = first
+            self._on_nan(
+                NotFinite(str(node.target).removesuffix(".default"), made, location(node), _ranges(node, eager))
+            )
+
+    def _narrowed(
+        self, error: Mismatch, node: Node, kernel: _Kernel, eager: Mapping[Node, Any], computed: set[Node]
+    ) -> Mismatch:
+        """The same error, at the first op of the kernel that differs."""
+        if not self._narrows:
+            return error
+        try:
+            graph, inputs = _op_by_op(node, eager, computed)
+            importer = Importer(graph, self.device, True, lambda body: body)
+            module, objects, _, _ = importer.run()
+            options = dataclasses.replace(self.options, dump=None, replay=False)
+            trial = VerifyingExecutor(graph, importer.env, None, module, self.device, options, objects)
+            trial._narrows = False
+            trial.run_boxed(inputs)
+        except Mismatch as inner:
+            return _mismatch(inner.node, kernel, inner.found)
+        except Exception as failure:
+            error.add_note(f"Its ops could not be tried one by one: {failure}")
+        else:
+            error.add_note(
+                "Each of its ops agrees with eager when all are stored, so the fault is in how they are fused."
+            )
+        return error

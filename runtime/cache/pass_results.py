@@ -58,7 +58,9 @@ class Memo:
     afresh: bool = False
 
     def _stored(self, key: str) -> bytes | None:
-        return None if self.afresh else (self.bundle or {}).get(key) or (self.cache and self.cache.get(key))
+        if self.afresh:
+            return None
+        return (self.bundle or {}).get(key) or (self.cache.get(key) if self.cache else None)
 
     def recall(self, name: object, make: Callable[[], T]) -> tuple[T, "Memo"]:
         """The result, and a memo for what is made from it in turn."""

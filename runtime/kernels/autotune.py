@@ -4,7 +4,8 @@ from collections.abc import Callable, Hashable, Sequence
 
 from braze.runtime.cache.disk import Bundle, Cache, digest
 from braze.runtime.devices.interface import Call, Launcher
-from braze.runtime.kernels.timing import Timer, trials_us
+from braze.runtime.kernels.floors import Timer
+from braze.runtime.kernels.timing import trials_us
 
 # The default schedule keeps its place unless another beats it by more than the timings' noise.
 MARGIN = 0.98

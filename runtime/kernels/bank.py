@@ -16,6 +16,7 @@ from braze.dialects.mlir.lowered import Lowered
 from braze.dialects.ops.loop import is_scheduled
 from braze.dialects.target import Cpu, Target
 from braze.dialects.types import DType, TensorType
+from braze.passes import clock
 from braze.passes.blame import blame, is_blamed
 from braze.passes.typical import typical_sizes
 from braze.passes.variants import Constraints, Question, Variant, Variants
@@ -26,7 +27,7 @@ from braze.runtime.compat.triton_adapter import Binary
 from braze.runtime.devices.cpu import Processor, host_target
 from braze.runtime.devices.interface import Call, CompiledKernel, Device, Fit, Launcher
 from braze.runtime.devices.simulator.launcher import Simulator
-from braze.runtime.kernels import autotune, binaries, timing
+from braze.runtime.kernels import autotune, binaries, floors, timing
 from braze.runtime.kernels.choices import Choice, Choices
 from braze.runtime.kernels.decisions import Decisions
 from braze.runtime.kernels.wishes import Wishes
@@ -60,11 +61,12 @@ class KernelBank:
         on_use: Callable[[CompiledKernel, int], None],
         memo: Memo,
         timings: dict[str, timing.Timing] | None,
+        seconds: clock.Account,
     ) -> None:
         """Given `timings`, each kernel is timed at its first launch, and the figures go there by its name in the IR."""
         self._module, self._device_of, self._options, self._on_use = module, device_of, options, on_use
         self._typical, self._memo, self._cache = typical_sizes(module), memo, Cache.default()
-        self._timings, self._choices = timings, Choices(memo)
+        self._timings, self._choices, self._seconds = timings, Choices(memo), seconds
         self._devices: dict[str, Device] = {}
         self._variants: dict[str, Variants] = {}
         self._built: dict[tuple[str, str], _Built] = {}
@@ -103,13 +105,15 @@ class KernelBank:
                 return variants.candidates(sizes, misaligned)
             return [variants.choose(sizes, misaligned, constraints)]
 
-        return self._choices.find((name, self._target(name), tuple(sorted(misaligned)), constraints), sizes, plan)
+        with clock.phase("scheduling", self._seconds):
+            return self._choices.find((name, self._target(name), tuple(sorted(misaligned)), constraints), sizes, plan)
 
     def _build(self, name: str, choice: Choice) -> _Built:
         """Lower a variant, and start compiling it."""
         if (name, choice.identity) not in self._built:
             subject, capability = (name, self._target(name), choice.identity), self._device(name).capability
-            lowered, _ = self._memo.recall(subject, lambda: self._variants_of(name).lower(choice.variant()))
+            with clock.phase("lowering", self._seconds):
+                lowered, _ = self._memo.recall(subject, lambda: self._variants_of(name).lower(choice.variant()))
             kernels = []
             for launch in lowered.launches:
                 key = launch.ttir, launch.warps, capability
@@ -125,7 +129,8 @@ class KernelBank:
 
     def _fit(self, name: str, built: _Built) -> Fit:
         device, bundle = self._device(name), self._memo.bundle
-        fits = [device.fit(kernel) for kernel in built.kernels]
+        with clock.phase("LLVM" if isinstance(device, Processor) else "waiting for Triton", self._seconds):
+            fits = [device.fit(kernel) for kernel in built.kernels]
         if bundle is not None and device.capability is not None:
             for kernel in built.kernels:
                 binaries.keep(kernel.ttir, kernel.warps, device.capability, kernel.binary, bundle)
@@ -228,7 +233,7 @@ class KernelBank:
         name = use[0]
         device = self._device(name)
         watched = self._options.autotune or self._timings is not None
-        if not (watched and call.launches and isinstance(device, timing.Timer)):
+        if not (watched and call.launches and isinstance(device, floors.Timer)):
             return device.launcher(call)
 
         def adopt(winner: Call) -> Launcher:
@@ -236,8 +241,8 @@ class KernelBank:
                 self._adopt([winner])
             if self._timings is None or name in self._timings:
                 return device.launcher(winner)
-            moved = timing.least_bytes(self._module, name, sizes)
-            return timing.launcher(device, winner, moved, functools.partial(self._timings.__setitem__, name))
+            load = floors.kernel_load(self._module, name, sizes)
+            return timing.launcher(device, winner, load, functools.partial(self._timings.__setitem__, name))
 
         variants = self._candidates(use, sizes) if self._options.autotune else []
         if len(variants) < 2 or _constraints(wishes, name) != Constraints():

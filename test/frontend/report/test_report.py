@@ -12,7 +12,7 @@ from support import assert_same, compile_afresh
 import braze
 from braze.dialects.mlir import text
 from braze.frontend.report import changes, lifetimes
-from braze.runtime.kernels.timing import least_bytes
+from braze.runtime.kernels.floors import kernel_load
 
 MARKUP = """</code><img src=x onerror="document.title='run'"><script>document.title='run'</script> &amp; é"""
 SOURCE = f"""
@@ -89,7 +89,7 @@ def test_timing_changes_no_result(device):
     (graph,) = report.graphs
     assert graph.timings.keys() == graph.executor.module.kernels.keys()
     assert all(us > 0 and floor > 0 for us, floor in graph.timings.values()) and " us, floor " in str(report)
-    moved = [least_bytes(graph.executor.module, name, {}) for name in graph.timings]
+    moved = [kernel_load(graph.executor.module, name, {}).bytes for name in graph.timings]
     # The update touches three rows of the thousand.
     assert moved == [3 * 8 + 2 * 3 * 8 * 4, 1000 * 8 * 4 + 1000 * 4]
 
@@ -151,3 +151,13 @@ def test_the_page_in_a_browser(page):
             assert bar["width"] > 10 and track["x"] <= bar["x"] <= track["x"] + track["width"] - bar["width"] + 1
         tab.set_viewport_size({"width": 480, "height": 800})
         assert tab.evaluate("document.documentElement.scrollWidth") <= 480
+
+
+@pytest.mark.sweep
+def test_the_page_of_thirty_layers_is_small(tmp_path, device):
+    layers = [torch.nn.TransformerEncoderLayer(16, 2, 32, device=device, norm_first=True) for _ in range(30)]
+    options = {"simulate": "sm_90"} if device == "cpu" else {}
+    with braze.explain() as report:
+        compile_afresh(torch.nn.Sequential(*layers), **options)(torch.randn(4, 2, 16, device=device)).sum().backward()
+    report.save(page := tmp_path / "report.html")
+    assert page.stat().st_size < 2e6 and "lines like earlier ones" in page.read_text()

@@ -41,6 +41,18 @@ def test_verify_names_the_first_wrong_kernel(device, monkeypatch):
         compile_afresh(f, verify=True)(torch.randn(8, 8, device=device))
 
 
+def test_verify_names_the_op_inside_the_kernel(device, monkeypatch):
+    def f(x):
+        y = x.exp()
+        y = y.sin()
+        return (y * 2).sum(1)
+
+    monkeypatch.setitem(arithmetic.LIBDEVICE, "sin", "cos")
+    line = f.__code__.co_firstlineno + 2
+    with pytest.raises(Mismatch, match=rf"test_verify.py:{line}:.*aten.sum.* differs from eager at aten.sin"):
+        compile_afresh(f, verify=True, dynamic=True)(torch.randn(8, 6, device=device))
+
+
 def pool_of_nans(x):
     return F.max_pool2d(x.log()[None], 2, return_indices=True)
 

@@ -1,0 +1,168 @@
+"""Puts the time of a user's step down to the kernels, calls and lines that took it, by torch's profiler.
+
+The step runs once with marks, which say where each step of a host program and each line of uncompiled code begins.
+On a GPU it then runs as usual, replays included, and each kernel's time there goes to whoever launched it before.
+"""
+
+import bisect
+import contextlib
+import sys
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from braze.frontend.compat import observers
+from braze.frontend.compat.observers import Event
+from braze.frontend.fx.locations import is_users
+from braze.runtime.compat import torch_adapter
+
+MARK = "braze::mark"
+_DERIVATIVE = "autograd::engine::evaluate_function"
+
+
+class Uncompiled(NamedTuple):
+    """A line that runs in eager, and one of its ops."""
+
+    file: str = ""
+    line: int = 0
+    op: str = ""
+
+
+class Markable(Protocol):
+    def marked(self, timeline: "MarkedRun") -> contextlib.AbstractContextManager[None]:
+        """Inside, calls tell the timeline of their steps."""
+
+
+# Every compiled graph that is alive.
+graphs: weakref.WeakSet[Markable] = weakref.WeakSet()
+
+
+class MarkedRun:
+    """`labels` has what began at each mark: a step with its sizes, a line, or `None` for a graph's own bookkeeping.
+
+    One serves all threads, since the caller waits while autograd's thread runs.
+    """
+
+    def __init__(self) -> None:
+        self.labels: list[Hashable] = []
+        self._open: list[Hashable] = [Uncompiled()]
+
+    def _mark(self) -> None:
+        self.labels.append(self._open[-1])
+        with torch_adapter.profiler_event(MARK):
+            pass
+
+    def begin(self, step: Any, sizes: tuple[int, ...] = ()) -> None:
+        self._open.append(step and (step, sizes))
+        self._mark()
+
+    def end(self) -> None:
+        self._open.pop()
+        self._mark()
+
+    def _trace(self, frame: Any, event: str, _: Any) -> Any:
+        if event == "call":
+            return self._trace if len(self._open) == 1 and is_users(frame.f_code.co_filename) else None
+        while event == "return" and frame.f_back and not is_users((frame := frame.f_back).f_code.co_filename):
+            pass
+        if len(self._open) == 1:
+            self._open[0] = Uncompiled(frame.f_code.co_filename, frame.f_lineno or 0)
+            self._mark()
+        return self._trace
+
+    def record(self, run: Callable[[], object]) -> list[Event]:
+        def traced() -> None:
+            before = sys.gettrace()
+            self.labels.clear()
+            self._mark()
+            sys.settrace(self._trace)
+            try:
+                run()
+            finally:
+                sys.settrace(before)
+
+        with contextlib.ExitStack() as stack:
+            for graph in list(graphs):
+                stack.enter_context(graph.marked(self))
+            # This makes the marked programs' plans.
+            run()
+            return observers.profiled(traced)
+
+
+def _outermost(events: Sequence[Event], prefix: str) -> list[Event]:
+    found: list[Event] = []
+    for event in events:
+        if event.name.startswith(prefix) and not event.on_gpu and (not found or event.start >= found[-1].end):
+            found.append(event)
+    return found
+
+
+def _around(events: Sequence[Event], moment: int) -> Event | None:
+    at = bisect.bisect(events, moment, key=lambda event: event.start) - 1
+    return events[at] if at >= 0 and moment <= events[at].end else None
+
+
+class Attribution:
+    """What a marked run tells."""
+
+    def __init__(self, labels: Sequence[Hashable], events: Sequence[Event]) -> None:
+        self._labels, self._events = labels, events
+        self._marks = [event for event in events if event.name == MARK and not event.on_gpu]
+        if len(self._marks) != len(labels):
+            raise RuntimeError("a step cannot be measured if it runs compiled code on threads of its own")
+        self._ops, self._derivatives = _outermost(events, "aten::"), _outermost(events, _DERIVATIVE)
+        forward = (op for op in self._ops if op.number >= 0 and not _around(self._derivatives, op.start))
+        self._makers = {op.number: self._label(op.start) for op in forward}
+        self.calls = Counter(label for label in labels if label and not isinstance(label, Uncompiled))
+        self.calls.update(owner for op in self._ops if isinstance(owner := self._owner(op.start), Uncompiled))
+
+    def _label(self, moment: int) -> Hashable:
+        return self._labels[max(bisect.bisect(self._marks, moment, key=lambda mark: mark.start) - 1, 0)]
+
+    def _owner(self, moment: int) -> Hashable:
+        """An uncompiled op of the backward pass goes to the line of its forward op."""
+        if not isinstance(label := self._label(moment), Uncompiled):
+            return label
+        derivative, op = _around(self._derivatives, moment), _around(self._ops, moment)
+        maker = self._makers.get(derivative.number) if derivative else None
+        line = maker if isinstance(maker, Uncompiled) else label
+        return line._replace(op=op.name.replace("::", ".") if op else "other work on the GPU")
+
+    def on_cpu(self) -> dict[Hashable, float]:
+        """Microseconds."""
+        spent: dict[Hashable, float] = defaultdict(float)
+        for label, mark, after in zip(self._labels, self._marks, self._marks[1:], strict=False):
+            if label and not isinstance(label, Uncompiled):
+                spent[label] += (after.start - mark.end) / 1e3
+        for op in self._ops:
+            if isinstance(owner := self._owner(op.start), Uncompiled):
+                spent[owner] += (op.end - op.start) / 1e3
+        return spent
+
+    def on_gpu(self, usual: Sequence[Event]) -> dict[Hashable, float]:
+        """Microseconds of the usual run, whose events these are."""
+        launches = {event.link: event.start for event in self._events if not event.on_gpu and event.name[:2] == "cu"}
+        shares: dict[str, dict[Hashable, float]] = defaultdict(lambda: defaultdict(float))
+        for event in (event for event in self._events if event.on_gpu):
+            owner = self._owner(launches[event.link]) if event.link in launches else None
+            shares[event.name][owner or Uncompiled(op=event.name)] += max(event.end - event.start, 1)
+        spent: dict[Hashable, float] = defaultdict(float)
+        for name, us in busy_us(usual):
+            owners = shares.get(name) or {Uncompiled(op=name): 1}
+            for owner, share in owners.items():
+                spent[owner] += us * share / sum(owners.values())
+        return spent
+
+
+def busy_us(events: Sequence[Event]) -> Iterator[tuple[str, float]]:
+    """The GPU's time by the name of its work. What runs at once shares the time equally."""
+    work = [event for event in events if event.on_gpu]
+    edges = sorted([(e.start, 1, e.name) for e in work] + [(e.end, -1, e.name) for e in work])
+    spent, running, last = defaultdict[str, float](float), Counter[str](), 0
+    for moment, change, name in edges:
+        for other, count in (active := +running).items():
+            spent[other] += (moment - last) / 1e3 * count / active.total()
+        running[name] += change
+        last = moment
+    return iter(spent.items())
