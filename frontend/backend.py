@@ -72,8 +72,11 @@ def _ahead_of_time(graph: GraphModule, example_inputs: Sequence[Any], chosen: Op
     if transforms.is_always_eager(graph, example_inputs):
         raise NotImplementedError(f"Braze cannot compile {transforms.TRANSFORMED} ahead of time")
     bundle: Bundle = {}
-    with aot_programs.captured() as entries:
-        compiled = _trace(graph, example_inputs, chosen, bundle)
+    try:
+        with aot_programs.captured() as entries:
+            compiled = _trace(graph, example_inputs, chosen, bundle)
+    except MistracedError as error:
+        raise NotImplementedError(f"Braze cannot compile {error} ahead of time") from None
     if not entries:
         raise NotImplementedError("Braze cannot compile this ahead of time, since eager refuses one of its calls")
     return SavedProgram.compiled(compiled, entries[0], bundle, chosen)

@@ -41,6 +41,28 @@ def test_table():
     assert tables.notes(results) == ["scan: braze fell back on aten.erf", "broken: braze failed: KeyError: 'x'"]
 
 
+def test_the_table_of_saved_programs():
+    results = {
+        "bert": {"inductor": {"warm_s": 3}, "braze": {"saved_s": 0.5, "import_s": 0.2, "saved_bits": False}},
+        "vit": {"inductor": {"warm_s": 3}, "braze": {"warm_s": 2, "failed": "RuntimeError"}},
+    }
+    lines = [" ".join(line.split()) for line in tables.saved(results, ["inductor", "braze"]).splitlines()]
+    assert lines[1:] == [
+        "bert 0.50 0.20 3.00 6.00 NO",
+        "vit FAILED - - - -",
+        "",
+        "warm / saved: geomean 6.00, lowest 6.00",
+    ]
+
+
+@pytest.mark.sweep
+def test_a_start_from_a_saved_program_is_measured(tmp_path):
+    arguments = ["bench", "cpu", "--startup", "--only", "layer_norm_train", "--backends", "braze"]
+    assert cli.main([*arguments, "--json", str(tmp_path / "figures.json")]) == 0
+    row = json.loads((tmp_path / "figures.json").read_text())["layer_norm_train"]["braze"]
+    assert row["saved_bits"] and row["saved_s"] > 0
+
+
 @pytest.mark.parametrize(
     ("ending", "message"), [("sys.exit('lost')", "ended with status 1: lost"), ("time.sleep(60)", "stopped after 2 s")]
 )

@@ -26,7 +26,7 @@ compiled kernels, and the whole run after the first step, those included.
 --startup gives each backend its own process and reports the first call with empty caches, the first call of a second
 process with those caches, and peak reserved memory, pools included. Braze's second process also saves the program
 from `aot_compile`. A third, with empty caches, is timed from loading that file to its first result, whose bits are
-compared with the second's. Use --jobs 1 for a start-up time to publish.
+compared with the second's; the import of Braze is timed apart. Use --jobs 1 for a start-up time to publish.
 """
 
 import argparse

@@ -84,7 +84,9 @@ class Run:
         if "failed" in saving:
             return saving
         row = self._work([name], [backend], Path(tempfile.mkdtemp(dir=self.scratch)), program, True)[name][backend]
-        return row if "failed" in row else {"saved_s": row["first_s"], "saved_bits": row["bits"] == saving["bits"]}
+        if "failed" in row:
+            return row
+        return {"saved_s": row["first_s"], "import_s": row["import_s"], "saved_bits": row["bits"] == saving["bits"]}
 
     def _work(
         self, names: list[str], backends: list[str], folder: Path, program: str | None = None, loads: bool = False

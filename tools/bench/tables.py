@@ -90,24 +90,22 @@ def errors(results: Results, backends: Sequence[str]) -> str:
 
 
 def saved(results: Results, backends: Sequence[str]) -> str:
-    """The first result from a saved program, against the quickest warm start of the other backends."""
+    """The first result from a saved program, against the quickest warm start of the other compilers."""
     *others, ours = backends
-    lines, ratios = [["saved_s", ours, "warm_s of others", "ratio", "same bits"]], []
+    lines, ratios = [["saved_s", ours, "import_s", "others' warm_s", "ratio", "same bits"]], []
     for name, rows in results.items():
-        row, warm = (
-            rows[ours],
-            min((rows[o]["warm_s"] for o in others if o != "eager" and "warm_s" in rows[o]), default=0),
-        )
+        row, warm = rows[ours], [rows[o]["warm_s"] for o in others if o != "eager" and "warm_s" in rows[o]]
         if "saved_s" not in row:
-            lines.append([name, _figure(row, "saved_s"), "-", "-", "-"])
+            lines.append([name, _figure(row, "saved_s"), *"----"])
             continue
-        ratios += [warm / row["saved_s"]] if warm else []
-        against = [f"{warm:.2f}", f"{ratios[-1]:.2f}"] if warm else ["-", "-"]
-        lines.append([name, f"{row['saved_s']:.2f}", *against, "yes" if row["saved_bits"] else "NO"])
-    summary = (
-        f"\n\nwarm / saved: geomean {statistics.geometric_mean(ratios):.2f}, lowest {min(ratios):.2f}" if ratios else ""
-    )
-    return "\n".join(_aligned(lines)) + summary
+        ratios += [min(warm) / row["saved_s"]] if warm else []
+        against = [f"{min(warm):.2f}", f"{ratios[-1]:.2f}"] if warm else "--"
+        times = (f"{row[metric]:.2f}" for metric in ("saved_s", "import_s"))
+        lines.append([name, *times, *against, "yes" if row["saved_bits"] else "NO"])
+    table = "\n".join(_aligned(lines))
+    if not ratios:
+        return table
+    return f"{table}\n\nwarm / saved: geomean {statistics.geometric_mean(ratios):.2f}, lowest {min(ratios):.2f}"
 
 
 def lengths(results: Results) -> str:

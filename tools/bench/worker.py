@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import functools
 import hashlib
+import importlib
 import json
 import sys
 import traceback
@@ -176,8 +177,9 @@ def _start(work: Work, backend: str, on_cpu: bool) -> Row:
 
 
 def _start_from(work: Work, program: str) -> Row:
+    import_s = timing.seconds_per_call(lambda: importlib.import_module("braze.frontend.saved.program"), 1)
     load = functools.cache(functools.partial(loaded_step, work, program))
-    return {"first_s": timing.seconds_per_call(lambda: load()(), 1), "bits": _digests(load())}
+    return {"import_s": import_s, "first_s": timing.seconds_per_call(lambda: load()(), 1), "bits": _digests(load())}
 
 
 def measure_startup(job: Job) -> None:
