@@ -257,11 +257,18 @@ class Storage:
         return bool(many) and self._elements(op.result) <= EXPANSION * self._largest
 
     def _order_compared(self, ops: list[Op]) -> None:
-        """Several kernels may compute a sum that is not stored. In `d == d.amin()` they must agree to the bit."""
-        compared: set[Value] = set()
+        """Several kernels may compute a sum that is not stored. In `d == d.amin()` they must agree to the bit, and so
+        they must in `d - d.amax()`: in a softmax of scores near 1e7, the last bit of an f32 is a factor of e.
+        """
+        extremes, compared = set[Value](), set[Value]()
+        for op in (op for op in ops if op.name in COMPUTED):
+            is_reduction = op.name == "braze.reduce"
+            if op.attrs["kind"] in ("max", "min") if is_reduction else extremes.intersection(op.operands):
+                extremes.add(op.result)
         for op in reversed(ops):
             inlined = op.name in COMPUTED and op.result in compared and op.result not in self.stored
-            if inlined or op.name.removeprefix("braze.") in COMPARISONS:
+            shifts = op.name == "braze.sub" and op.result in extremes
+            if inlined or shifts or op.name.removeprefix("braze.") in COMPARISONS:
                 compared.update(op.operands)
             if inlined and op.name == "braze.reduce" and reducer_of(op.attrs).rounds and op.result.dtype.is_float:
                 op.attrs["ordered"] = True

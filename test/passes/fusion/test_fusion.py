@@ -228,6 +228,13 @@ def test_a_sum_that_is_computed_twice_equals_itself(device):
     assert any("taken twice" in reason for reason in graph.refused)
 
 
+@pytest.mark.parametrize("normalise", [torch.softmax, lambda s, dim: s.log_softmax(dim).exp()])
+def test_the_weights_of_large_sums_that_are_computed_twice_add_up_to_one(normalise, each_target, device):
+    x, y = torch.randn(64, 8, device=device) * 1e3, torch.randn(20_000, 8, device=device) * 1e3
+    weights = compile_afresh(lambda x, y: normalise((x[:, None] * y).sum(-1), -1))(x, y)
+    torch.testing.assert_close(weights.sum(-1), x.new_ones(64))
+
+
 def test_a_maximum_of_sums_that_is_compared_only_with_a_number_still_merges(device):
     """`logsumexp` asks whether its maximum is infinite."""
     x, y = torch.randn(300, 16, device=device), torch.randn(200, 16, device=device)

@@ -78,7 +78,9 @@ def test_as_close_to_float64_as_eager(f, in_pieces, each_target, device):
     y = nearly(x)
     right = f(x.double(), y.double())
     # Eager may be right by luck, so its error is taken on many inputs of the same kind.
-    alike = [(x, y), *((x[:, order], nearly(x[:, order])) for order in torch.rand(64, LENGTH).argsort())]
+    # On a GPU, a row with one huge element has its worst distance, 2 ulps of that element, in a few draws of 100.
+    orders = torch.rand(1024 if device == "cuda" else 64, LENGTH).argsort()
+    alike = [(x, y), *((x[:, order], nearly(x[:, order])) for order in orders)]
     eager = torch.stack([errors(f, f, *pair) for pair in alike]).amax(0)
     # A GPU's quick exponential is off by the rounding of its argument, and flushes denormals.
     allowed = 4 * eager + 32 * EPSILON * torch.stack(list(right.values())).abs() + torch.finfo(torch.float32).tiny
