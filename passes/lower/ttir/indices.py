@@ -33,9 +33,9 @@ class Indices:
         for monomial, scale in expr.terms_of(e).items():
             names = expr.symbols(expr.from_terms({monomial: 1}))
             groups[frozenset().union(*(self.variables[name].lanes for name in names))][monomial] = scale
-        return [
-            expr.from_terms(groups[lanes]) for lanes in sorted(groups, key=lambda lanes: (len(lanes), sorted(lanes)))
-        ]
+        # In the tile's order, so that Triton finds two loads equal whose lanes differ only in name.
+        places = {lanes: (len(lanes), sorted(map(self._tiles.order.index, lanes))) for lanes in groups}
+        return [expr.from_terms(groups[lanes]) for lanes in sorted(groups, key=places.__getitem__)]
 
     def _fold(self, op: str, tiles: Iterable[Tile]) -> Tile:
         """Combine scalars before tiles, and what a loop does not change before what it does."""

@@ -9,6 +9,12 @@ from braze.passes.lower.common.tiles import Tile, TileBuilder, i32, spelled
 
 _ENDS_RUNS = ("tt.load", "arith.cmpi", "arith.sitofp", "arith.uitofp")
 
+_KEEPS_DIVISORS = {f"arith.{name}" for name in ("addi", "subi", "select", "minsi", "maxsi", "remsi", "remui")}
+
+
+def _is_minus_one(value: Value) -> bool:
+    return value.op is not None and value.op.name == "arith.constant" and value.op.attrs["value"].text.startswith("-1 ")
+
 
 def stored(dtype: DType) -> DType:
     """Triton cannot load or store an i1."""
@@ -93,11 +99,21 @@ class Tiles(TileBuilder):
                 self.spread(operand, lanes)
         return made[root, lanes].result
 
+    def _may_break_run(self, name: str, tiles: Sequence[Tile]) -> bool:
+        """As `64 - i` does. Triton 3.6 then takes what divides a run's first value to divide every value, and relies on
+        that once the tile has another axis. Operands that are broadcast first keep their true divisors.
+        """
+        runs = [tile for tile in tiles if tile.value in self.counting]
+        if name == "arith.muli":
+            return bool(runs) and any(_is_minus_one(tile.value) for tile in tiles)
+        meets = any(run.lanes & other.lanes for run in runs for other in tiles if other is not run)
+        return name in _KEEPS_DIVISORS and (meets or (name == "arith.subi" and tiles[1] in runs))
+
     def each(self, name: str, *tiles: Tile, to: DType | None = None, **attrs: Any) -> Tile:
         dtype = to or tiles[-1].dtype
         operands, lanes = self.aligned(tiles)
         value = self.pure(name, operands, self.type(lanes, spelled(dtype)), attrs)
-        if any(operand in self.remakes for operand in operands):
+        if any(operand in self.remakes for operand in operands) or self._may_break_run(name, tiles):
 
             def again(more: frozenset[str]) -> Tile:
                 return self.each(name, *(self.spread(tile, more) for tile in tiles), to=to, **attrs)
