@@ -10,9 +10,11 @@ from braze.passes.blame import blame
 from braze.passes.fusion import FuseElementwise, FuseIndependent, FuseReductions
 from braze.passes.fusion.library import CallLargeProducts, LowerToLibrary
 from braze.passes.fusion.library_products import FoldBias, JoinProducts
+from braze.passes.fusion.sweeps import JoinSweeps
 from braze.passes.host import AssignStreams, Bufferize, OrderLaunches, ReuseBuffers
 from braze.passes.lower.llvm import LowerToLLVM
 from braze.passes.lower.ttir import LowerToTTIR
+from braze.passes.masks import BoundMasks
 from braze.passes.schedule.steps import STEPS, Schedule
 from braze.passes.tensor.channels_last import ChannelsLast
 from braze.passes.tensor.pad_products import PadProducts
@@ -24,9 +26,11 @@ FUSION: tuple[Pass, ...] = (
     CallLargeProducts(),
     ChannelsLast(),
     PadProducts(),
+    BoundMasks(),
     FuseElementwise(),
     FuseReductions(),
     LowerToLibrary(),
+    JoinSweeps(),
     FuseIndependent(),
 )
 HOST: tuple[Pass, ...] = (OrderLaunches(), Bufferize(), AssignStreams(), ReuseBuffers())

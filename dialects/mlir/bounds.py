@@ -11,7 +11,7 @@ from braze.dialects.algebra.claims import Claim
 from braze.dialects.algebra.expr import Size
 from braze.dialects.graph import Function, Module, Op, Value
 from braze.dialects.ops.host import layout_of
-from braze.dialects.ops.loop import PROGRAM
+from braze.dialects.ops.loop import PROGRAM, most_trips
 from braze.dialects.ops.tensor import coordinates, insert_steps
 from braze.dialects.types import TensorType
 
@@ -126,11 +126,7 @@ def _body_claims(ops: list[Op], extents: Extents, around: tuple[Size, ...]) -> I
                 op.regions[0].ops, ((PROGRAM, op.attrs["programs"]), *op.attrs["lanes"].items()), ()
             )
         elif op.name == "scf.for":
-            trips = op.operands[1].op
-            assert trips is not None
-            yield from _body_claims(
-                op.regions[0].ops, (*extents, (op.attrs["loop.counter"], trips.attrs["value"])), around
-            )
+            yield from _body_claims(op.regions[0].ops, (*extents, (op.attrs["loop.counter"], most_trips(op))), around)
         elif op.name == "scf.if":
             test = op.operands[0].op
             holds = test.attrs["mask"] if test and test.name == "loop.test" and not test.operands else ()

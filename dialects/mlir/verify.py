@@ -132,8 +132,12 @@ def _verify_for(op: Op, declared: frozenset[str], lanes: frozenset[str]) -> None
     require(op, len(op.attrs["loop.carried"]) == len(op.results), "needs one entry in 'loop.carried' for each result")
     _require_declared(op, frozenset().union(*op.attrs["loop.carried"]), lanes)
     ends = [value.op.attrs["value"] for value in op.operands[:3] if value.op and _defined_by(value, "loop.index")]
+    if "loop.most" in op.attrs and len(ends) == 2 and not _defined_by(op.operands[1], "loop.index"):
+        ends.insert(1, op.attrs["loop.most"])
     counts = len(ends) == 3 and ends[::2] == [0, 1] and expr.symbols(ends[1]) <= declared
-    require(op, counts, "must count from 0 in steps of 1, each a loop.index, to one that is not data")
+    require(
+        op, counts, "must count from 0 in steps of 1, each a loop.index, to one that is not data or has 'loop.most'"
+    )
 
 
 def _defined_by(value: Value, *names: str) -> bool:
@@ -164,6 +168,7 @@ def _verify_body(ops: list[Op], declared: frozenset[str], axes: frozenset[str], 
             _verify_for(op, declared, axes)
         elif op.name == "loop.check":
             _require_declared(op, expr.symbols(op.attrs["size"]), declared)
+            require(op, scheduled or not op.attrs.get("clamp"), "can clamp only once it is scheduled")
         for block in op.regions:
             counter = {op.attrs["loop.counter"]} if op.name == "scf.for" else set()
             _verify_body(block.ops, declared | counter, axes, scheduled)

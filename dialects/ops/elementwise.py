@@ -27,6 +27,7 @@ class Elementwise:
 
 
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+CHOICES = ("select", "known")
 LIBM_UNARY = (
     *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sin", "cos", "tan", "asin", "acos", "atan"),
     *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "erf", "erfc", "erfinv", "lgamma"),
@@ -66,6 +67,7 @@ ELEMENTWISE = {
     "shl": Elementwise(2, INTEGER, "Shifts left by less than the width."),
     "shr": Elementwise(2, INTEGER, "Shifts right by less than the width, keeping the sign if there is one."),
     "select": Elementwise(3, EVERY, "The second operand where the first is true, and otherwise the third."),
+    "known": Elementwise(3, EVERY, "The third operand. Where the first is true, the second may stand for it.", 0),
     "convert": Elementwise(1, EVERY, "Converts as `Tensor.to` does. To the same type, a copy in the result's layout."),
     "bitcast": Elementwise(1, NUMERIC, "The same bits as another type of the same width."),
 }
@@ -87,7 +89,7 @@ def _verify(op: Op) -> None:
     require(op, all(isinstance(value.type, TensorType | DType) for value in values), "takes tensors or numbers")
     _verify_shapes(op)
     dtypes = [value.dtype for value in values]
-    if name == "select":
+    if name in CHOICES:
         require(op, dtypes.pop(0) is DType.BOOL, "needs a condition of type i1")
     if name in COMPARISONS:
         require(op, dtypes.pop() is DType.BOOL, "has a result of type i1")

@@ -16,6 +16,7 @@ negative. Expressions name the result of a `loop.check` by its `name`, and list 
 import itertools
 from typing import Any
 
+from braze.dialects.algebra.expr import Size
 from braze.dialects.graph import Function, Op, Value
 from braze.dialects.ops.definitions import (
     ANY,
@@ -51,6 +52,7 @@ KERNEL_ATTRS = {
 }
 FOR_ATTRS = {
     "loop.pipeline": optional(at_least(1)).means("how many trips load at once"),
+    "loop.most": optional(SIZE).means("for a loop whose end is data, the most trips that it takes"),
     "loop.counter": optional(STRING).means("the name that expressions give its counter"),
     "loop.carried": optional(list_of(list_of(STRING))).means("for each carried value, the lanes that it varies along"),
 }
@@ -64,7 +66,7 @@ def _tiling(value: Any) -> dict[str, Any]:
     STRING.read(fields.get("axis"))
     for name, given in fields.items():
         counts = name in _TILING_COUNTS and type(given) is int and given >= _TILING_COUNTS[name]
-        flags = name in ("loop", "chained") and type(given) is bool
+        flags = name in ("loop", "chained", "descending") and type(given) is bool
         if not (counts or flags or name == "axis" or (name, given) == ("programs", "each")):
             raise ValueError
     if fields.get("tile", 1).bit_count() != 1:
@@ -87,6 +89,13 @@ def is_scheduled(kernel: Function) -> bool:
 
 def is_emitted(kernel: Function) -> bool:
     return any(op.name == "loop.grid" for op in kernel.ops)
+
+
+def most_trips(loop: Op) -> Size:
+    """What the counter of an `scf.for` stays below."""
+    end = loop.operands[1].op
+    size: Size = end.attrs["value"] if end and end.name == "loop.index" else loop.attrs["loop.most"]
+    return size
 
 
 def _numbers(op: Op, values: list[Value]) -> None:
@@ -138,9 +147,12 @@ def _test(op: Op) -> None:
     require(op, op.result.type is DType.BOOL, "returns an i1")
 
 
-@define("loop.check", "value indices*", name=STRING, size=SIZE, wrap=WRAP, mask=MASK)
+@define("loop.check", "value indices*", name=STRING, size=SIZE, wrap=WRAP, mask=MASK, clamp=FLAG)
 def _check(op: Op) -> None:
-    """Turns data into an index below `size`. Where the mask holds, any other value is an error at run time."""
+    """Turns data into an index below `size`. Where the mask holds, any other value is an error at run time.
+
+    With `clamp`, which only a scheduled kernel has, such a value becomes the nearest index instead.
+    """
     require(op, op.operands[0].type is DType.I64 and op.result.type is DType.I64, "takes and returns an i64")
 
 
@@ -163,6 +175,8 @@ def _reduce(op: Op) -> None:
     if state := op.attrs.get("state"):
         count = reducer.states[state].inputs
         others = (DType.I32, DType.I64) if reducer.positional else (given[0],)
+        if reducer.states[state].factor and len(given) > 1:
+            given[1] = given[1].wide
         fits = len(given) == count and all(dtype in others for dtype in given[1:])
         require(op, fits, f"takes {count} inputs for '{state}': positions as i32 or i64, and the rest of one type")
     else:
@@ -170,7 +184,14 @@ def _reduce(op: Op) -> None:
         require(op, given[1:] == positions, "takes an i64 position for argmax and argmin, and none otherwise")
 
 
-@define("loop.contract", "left right total*", axes=list_of(STRING), lanes=optional(list_of(STRING)), tf32=FLAG)
+@define(
+    "loop.contract",
+    "left right total*",
+    axes=list_of(STRING),
+    lanes=optional(list_of(STRING)),
+    tf32=FLAG,
+    ordered=ORDERED,
+)
 def _contract(op: Op) -> None:
     """The sum of `left * right` along axes, in f32 for narrow floats and in i32 for i8.
 
@@ -229,9 +250,10 @@ def _stage(op: Op) -> None:
 
     Its reductions may be split for `rounds` more launches. A plan gives it `warps` and `tilings`, slowest axis first:
     an `axis` is cut into blocks of `unroll` tiles of `tile` lanes, which `programs` share ("each": one each), and which
-    a program takes in turn with `loop`. A CPU's loops also have `trips`, `levels`, `cached` and `chained`. `peel` walks
-    rows from their first address that is a multiple of it, `copies` allows copies of operands, and `neighbours` counts
-    the stages that share the device. With `cores`, products run on tensor cores, and that many trips load at once.
+    a program takes in turn with `loop`. With `descending`, the first programs take the last blocks. A CPU's loops also
+    have `trips`, `levels`, `cached` and `chained`. `peel` walks rows from their first address that is a multiple of it,
+    `copies` allows copies of operands, and `neighbours` counts the stages that share the device. With `cores`, products
+    run on tensor cores, and that many trips load at once.
 
     Once it is cut, `blocks` maps each axis of its partial results to the axis whose programs that counts. One that
     `finishes` is run by the last program to arrive of the stage before it.

@@ -157,7 +157,7 @@ def _reduce(op: Op) -> None:
     verify_accumulation(op, source.dtype, result.dtype)
 
 
-CONTRACT = "braze.contract"
+CONTRACT, KNOWN = "braze.contract", "braze.known"
 
 
 def contract_sizes(op: Op) -> tuple[Size, Size, Size, Size]:
@@ -172,12 +172,14 @@ def product_dtype(operand: DType) -> DType | None:
     return DType.I32 if operand is DType.I8 else operand.wide if operand.is_float and operand.bits >= 16 else None
 
 
-@define(CONTRACT, "left right bias*", alpha=optional(NUMBER), beta=optional(NUMBER), tf32=FLAG)
+@define(CONTRACT, "left right bias*", alpha=optional(NUMBER), beta=optional(NUMBER), tf32=FLAG, scores=FLAG)
 def _contract(op: Op) -> None:
     """`alpha * (left @ right) + beta * bias`: of two matrices, two batches of them, a matrix and a vector, or vectors.
 
     Narrow floats accumulate in f32 and round once, and i8 gives i32. With a `beta` of 0 the bias is not read. `tf32`
     allows f32 operands to be rounded to TF32. Two batches with no bias may also give their f32 sums unrounded.
+
+    `scores` are not to be stored: each kernel that needs them computes them, to the same bits.
     """
     left, right, *bias, result = _tensors(op)
     ranks = len(left.shape), len(right.shape)

@@ -29,6 +29,10 @@ class State:
     needs: tuple[str, ...] = ()
     # If it is an ordinary reduction of `start`, its kind. It is then shared with any equal one in the kernel.
     plain: str | None = None
+    # An element whose first input is this changes nothing.
+    ignores: float | None = None
+    # If it sums products with its second input, the other factor: from the merged state, and then the inputs.
+    factor: Callable[..., Number] | None = None
 
     @property
     def inputs(self) -> int:
@@ -65,12 +69,12 @@ class Reducer:
             replace(self, rounds=False, ordered=True)
 
     def state(
-        self, start: Start, empty: Callable[[DType], float] | None = None, needs: str = ""
+        self, start: Start, empty: Callable[[DType], float] | None = None, needs: str = "", **traits: Any
     ) -> Callable[[Rule], Rule]:
         """Define a value of the state by its rule, whose name it takes. Of no elements it is 0, or else `empty`."""
 
         def define(rule: Rule) -> Rule:
-            self.states[rule.__name__] = State(start, empty or (lambda dtype: 0), rule, tuple(needs.split()))
+            self.states[rule.__name__] = State(start, empty or (lambda dtype: 0), rule, tuple(needs.split()), **traits)
             return rule
 
         return define
@@ -126,13 +130,20 @@ class Partial:
 
 
 class Merge:
-    """The state of `parts` together, and then of whatever `across` reduces: lanes, or an axis of partial results."""
+    """The state of `parts` together, and then of whatever `across` reduces: lanes, or an axis of partial results.
+
+    `merged` has the values that are known already.
+    """
 
     def __init__(
-        self, reducer: Reducer, parts: Sequence[Partial], across: Callable[[str, Any], Any] | None = None
+        self,
+        reducer: Reducer,
+        parts: Sequence[Partial],
+        across: Callable[[str, Any], Any] | None = None,
+        merged: Mapping[str, Number] | None = None,
     ) -> None:
         self.parts, self._reducer, self._across = parts, reducer, across
-        self._merged: dict[str, Number] = {}
+        self._merged = dict(merged or {})
 
     def __getitem__(self, name: str) -> Number:
         if name not in self._merged:

@@ -5,6 +5,7 @@
 | `total` | `exp(d)` |
 | `moment` | `exp(d) * d` |
 | `weighted` | `exp(d) * w` |
+| `mixed` | `exp(d) * w * v`, for a 16-bit `v`. As an operand of tensor cores, `exp(d) * w` is rounded to that type |
 | `gaps` | `d * w` |
 | `weight` | `w` |
 
@@ -37,7 +38,7 @@ def _define(name: str, exp: str) -> Reducer:
     def scale(merge: Merge, part: Partial) -> Number:
         return (part["peak"] - merge["peak"]).apply(exp)
 
-    @reducer.state(lambda x: x, lambda dtype: -LARGEST[dtype])
+    @reducer.state(lambda x: x, lambda dtype: -LARGEST[dtype], ignores=-math.inf)
     def peak(merge: Merge) -> Number:
         # A finite peak never leaves inf - inf in an exponent, not even while all elements so far are -inf.
         highest = merge.total("max", lambda part: part["peak"])
@@ -45,7 +46,7 @@ def _define(name: str, exp: str) -> Reducer:
         bounded = any(not part.is_element and part.mask is None for part in merge.parts)
         return highest if bounded else highest.apply("max", -LARGEST[highest.dtype])
 
-    @reducer.state(lambda x: 1, needs="peak")
+    @reducer.state(lambda x: 1, needs="peak", ignores=-math.inf)
     def total(merge: Merge) -> Number:
         return merge.total("sum", lambda part: part["total"] * scale(merge, part))
 
@@ -56,9 +57,16 @@ def _define(name: str, exp: str) -> Reducer:
 
         return merge.total("sum", moved)
 
-    @reducer.state(lambda x, w: w, needs="peak")
+    @reducer.state(lambda x, w: w, needs="peak", ignores=-math.inf)
     def weighted(merge: Merge) -> Number:
         return merge.total("sum", lambda part: part["weighted"] * scale(merge, part))
+
+    def weight_of(state: Partial, x: Number, v: Number, w: Number) -> Number:
+        return (x - state["peak"]).apply(exp) * w
+
+    @reducer.state(lambda x, v, w: v.apply("mul", w), needs="peak", ignores=-math.inf, factor=weight_of)
+    def mixed(merge: Merge) -> Number:
+        return merge.total("sum", lambda part: part["mixed"] * scale(merge, part))
 
     reducer.plain("weight", "sum", lambda x, w: w)
 

@@ -6,8 +6,10 @@ from braze.dialects.algebra import expr
 from braze.dialects.algebra.expr import Size
 from braze.dialects.graph import Module, Op, Value
 from braze.dialects.ops.tensor import insert_steps
-from braze.dialects.reducers import reducer_of
+from braze.dialects.reducers import combine, reducer_of
+from braze.dialects.target import Gpu
 from braze.dialects.types import DType, TensorType, contiguous_strides
+from braze.passes.fusion.products import has_cores, is_scores
 from braze.passes.fusion.storage import Storage, is_alias, is_computed
 from braze.passes.nest.kernel import accumulate, contraction
 from braze.passes.nest.nest import Mask, Nest, Node, reachable
@@ -39,7 +41,7 @@ class Inliner:
         self.nest = Nest(module.symbols)
         self.initial: Value | None = None
         self.computed: set[Op] = set()
-        self._storage = storage
+        self._storage, self._target = storage, module.target
         self._root = root.result
         self._elements: dict[Request, Node] = {}
         self._spaces: dict[tuple[Size, ...], Index] = {}
@@ -213,7 +215,9 @@ class Inliner:
         beta = op.attrs.get("beta", 1)
         added = (yield bias[0], _broadcast(bias[0], index), mask) if bias and beta != 0 else None
         nest.loc = op.loc
-        total = contraction(nest, op, [a, b], _names([depth]))
+        # Tensor cores take a product's terms in one order by themselves.
+        ordered = is_scores(op) and not (isinstance(self._target, Gpu) and has_cores(op))
+        total = contraction(nest, op, [a, b], _names([depth]), ordered)
         if (alpha := op.attrs.get("alpha", 1)) != 1:
             total = nest.apply("mul", total, nest.constant(alpha, total.dtype))
         if added is not None:
@@ -221,10 +225,32 @@ class Inliner:
             total = nest.apply("add", total, scaled)
         return nest.convert(total, op.result.dtype)
 
-    def _reduce(self, op: Op, index: Index, mask: Mask) -> Rule:
+    def _cut(self, reduce: Op) -> Size | None:
+        """Where scores end, in a row that has more joined to them. Apart, they share a loop with the next product."""
+        (source,), dims = reduce.operands, reduce.attrs["dims"]
+        if len(dims) != 1 or reduce.attrs["kind"] not in ("max", "sum") or reduce.result.dtype is not DType.F32:
+            return None
+        pending = [source]
+        for value in pending:
+            if value.op and value in self._storage.unstored and value.tensor.shape == source.tensor.shape:
+                if value.op.name == "braze.insert":
+                    start, length = value.op.attrs["starts"][dims[0]], value.op.operands[1].tensor.shape[dims[0]]
+                    return (start or length) if length != source.tensor.shape[dims[0]] else None
+                pending += value.op.operands if value.op.name != "braze.view" else ()
+        return None
+
+    def _reduce(self, op: Op, index: Index, mask: Mask, part: tuple[Size, Size] | None = None) -> Rule:
+        """`part` has the start and the length of what is taken, along the one dimension."""
         (source,), dims = op.operands, op.attrs["dims"]
         shape = source.tensor.shape
-        loops = {dim: self.nest.axis(shape[dim]) for dim in dims}
+        if part is None and (cut := self._cut(op)) is not None:
+            sides = [(0, cut), (cut, shape[dims[0]] - cut)]
+            first, second = (
+                (yield from self._reduce(op, index, mask, sides[0])),
+                (yield from self._reduce(op, index, mask, sides[1])),
+            )
+            return combine(self.nest, op.attrs["kind"], first, second, first.dtype)
+        loops = {dim: self.nest.axis(shape[dim]) if part is None else part[0] + self.nest.axis(part[1]) for dim in dims}
         outer = iter(at for dim, at in enumerate(index) if len(index) < len(shape) or dim not in dims)
         args = [(yield source, tuple(loops[dim] if dim in loops else next(outer) for dim in range(len(shape))), mask)]
         self.nest.loc = op.loc

@@ -1,6 +1,7 @@
 """Turns matrix products into calls of torch's library."""
 
 import math
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,18 @@ from braze.dialects.ops.tensor import CALL, CONTRACT, contract_sizes
 from braze.dialects.target import Gpu
 from braze.dialects.types import DType
 from braze.passes.base import Pass
-from braze.passes.fusion.products import MOST_SHALLOW, Shape, elements, library_us, note, unstored, users_of
+from braze.passes.fusion.products import (
+    MOST_SHALLOW,
+    Shape,
+    elements,
+    has_cores,
+    is_scores,
+    is_unrounded,
+    library_us,
+    note,
+    unstored,
+    users_of,
+)
 from braze.passes.fusion.program import Program, can_fuse
 from braze.passes.fusion.storage import COMPUTED, base_of, is_alias
 from braze.passes.tensor.pad_products import LEAST_WORK
@@ -34,8 +46,7 @@ def _to_call(module: Module, product: Op, why: str) -> None:
     name = "_int_mm" if left.dtype is DType.I8 else _TARGETS[len(left.tensor.shape), len(right.tensor.shape)][len(bias)]
     given = [*bias, left, right]
     operands = list(dict.fromkeys(given))
-    unrounded = left.dtype.is_float and product.result.dtype is not left.dtype
-    attrs: dict[str, Any] = {"target": WIDE_BMM if unrounded else f"aten.{name}.default", "kind": "library"}
+    attrs: dict[str, Any] = {"target": WIDE_BMM if is_unrounded(product) else f"aten.{name}.default", "kind": "library"}
     attrs["args"] = tuple({"operand": operands.index(value)} for value in given)
     if scales := tuple((scale, product.attrs[scale]) for scale in ("beta", "alpha") if scale in product.attrs):
         attrs["kwargs"] = scales
@@ -56,17 +67,18 @@ def _may_outgrow_lanes(module: Module, product: Op) -> bool:
     """Prices are for the sizes that were traced. At larger ones, a GPU's lanes lose to its library."""
     sides = contract_sizes(product)[1:]
     fixed = [side for side in sides if isinstance(side, int)]
-    has_cores = product.operands[0].dtype.bits < 32 or product.attrs.get("tf32", False)
     is_thin = any(side <= MOST_THIN for side in fixed)
-    return isinstance(module.target, Gpu) and len(fixed) < len(sides) and not (has_cores or is_thin)
+    return isinstance(module.target, Gpu) and len(fixed) < len(sides) and not (has_cores(product) or is_thin)
 
 
-def _why_library(module: Module, product: Op, users: dict[Value, list[Op]]) -> str | None:
+def _why_library(module: Module, product: Op, users: dict[Value, list[Op]], fused: Container[Op]) -> str | None:
     mode, shape = module.attrs.get("braze.products", "auto"), Shape.of(module, product)
     if mode == "library":
         return "products='library'"
     if any(0 in value.tensor.shape for value in product.operands):
         return "it is empty"
+    if product in fused:
+        return None
     if mode == "auto" and _may_outgrow_lanes(module, product):
         return "its sizes may grow, and it cannot use tensor cores"
     larger = max(product.operands[:2], key=lambda value: elements(module, value))
@@ -82,8 +94,10 @@ def _why_library(module: Module, product: Op, users: dict[Value, list[Op]]) -> s
 
 def _call_large(module: Module) -> None:
     users = users_of(module)
+    regions = unstored(module) if any(map(is_scores, module.main.ops)) else {}
+    fused = {op for source, region in regions.items() if is_scores(source) for op in (source, *region.sinks)}
     for op in module.main.ops:
-        if op.name == CONTRACT and (why := _why_library(module, op, users)):
+        if op.name == CONTRACT and (why := _why_library(module, op, users, fused)):
             _to_call(module, op, why)
 
 

@@ -10,6 +10,7 @@ from braze.passes.fusion.program import Step
 from braze.passes.nest.kernel import Kernel
 from braze.passes.nest.nest import Nest, Node, reachable
 from braze.passes.nest.overwrite import overwrites_safely
+from braze.passes.schedule.cores import is_product
 
 # Kernels that pass only numbers gain just a launch from merging. `--fuse-independent` gathers many at less cost.
 MOST_NODES_APART = 40
@@ -42,14 +43,33 @@ def _accesses(step: Step, op: str) -> list[tuple[Value, Node]]:
     return [(values[node.tensor], node) for node in nodes]
 
 
+def _inner_operands(step: Step) -> set[Node]:
+    """Of the products whose results are reduced in turn."""
+    reductions = [node for node in _kernel(step).nest.nodes() if node.op == "reduce"]
+    inner = reachable(arg for node in reductions for arg in node.args)
+    return {arg for node in inner if is_product(node) for arg in node.args}
+
+
+def scores_read(step: Step) -> set[Value]:
+    """The tensors of the products whose results it reduces."""
+    return {_values(step)[node.buffer] for node in _inner_operands(step) if node.buffer}
+
+
+def shares_scores(first: Step, second: Step) -> bool:
+    """Whether both reduce a product of the same tensors, and the second needs what the first finds."""
+    mine, theirs = scores_read(first), scores_read(second)
+    return bool(mine) and mine <= theirs and not set(first.results).isdisjoint(second.operands)
+
+
 def _aligned(first: Step, second: Step) -> Alignment:
     """Match what the second reads with what the first writes, and then with what it reads."""
     alignment = Alignment.apart(_kernel(first).nest, _kernel(second).nest)
-    loads = _accesses(second, "load")
-    for tensor, access in [*_accesses(first, "store"), *_accesses(first, "load")]:
-        for other, load in loads:
-            if other is tensor and (joined := alignment.joined(access.index, load.index)):
-                alignment = joined
+    loads, inner = _accesses(second, "load"), _inner_operands(first) | _inner_operands(second)
+    accesses = [*_accesses(first, "store"), *_accesses(first, "load")]
+    pairs = [(access, load) for tensor, access in accesses for other, load in loads if other is tensor]
+    # A product that both compute on their way is then computed once.
+    for access, load in sorted(pairs, key=lambda pair: (pair[0].op != "store", not inner.issuperset(pair))):
+        alignment = alignment.joined(access.index, load.index) or alignment
     return alignment
 
 
@@ -77,9 +97,16 @@ def merged(first: Step, second: Step, results: Collection[Value]) -> tuple[Kerne
     initial = _initial([first, second])
     if any(start in first.results for start in initial.values()):
         raise Refused("one updates the other's result in place")
+    if (
+        scores_read(second)
+        and not scores_read(first)
+        and any(v in results and v in second.operands for v in first.results)
+    ):
+        raise Refused("its result is stored anyway, and the other kernel is bound by its products")
     alignment = _aligned(first, second)
     apart = all(len(sides) == 1 for sides in alignment.sides.values())
-    if apart and sum(len(_kernel(step).nest.nodes()) for step in (first, second)) > MOST_NODES_APART:
+    nodes = [node for step in (first, second) for node in _kernel(step).nest.nodes()]
+    if apart and (len(nodes) > MOST_NODES_APART or (_inner_operands(first) and _inner_operands(second))):
         raise Refused("they have no loop in common")
     nest = Nest(_kernel(first).nest.symbols)
     axes = {name: nest.axis(extent) for name, extent in alignment.extents.items()}

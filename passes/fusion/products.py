@@ -104,9 +104,10 @@ def _region(module: Module, source: Op, users: Mapping[Value, list[Op]]) -> Regi
     for value in found:
         for op in users[value]:
             name = op.name.removeprefix("braze.")
-            if name in ("reduce", "contract", "gather") and elements(module, op.result) * LEAST_GROWTH <= size:
+            shrinks = name in ("reduce", "contract", "gather") and elements(module, op.result) * LEAST_GROWTH <= size
+            if shrinks or (name == "contract" and is_scores(source)):
                 sinks.append(op)
-            elif name not in ELEMENTWISE and name != "view":
+            elif name not in ELEMENTWISE and name not in ("view", "insert"):
                 return None
             elif op.result not in values:
                 values.add(op.result)
@@ -142,6 +143,19 @@ def _grows(module: Module, op: Op, times: int) -> bool:
     return elements(module, op.result) >= times * sum(elements(module, value) for value in op.operands[:2]) > 0
 
 
+def is_scores(op: Op) -> bool:
+    return op.name == CONTRACT and op.attrs.get("scores", False)
+
+
+def has_cores(product: Op) -> bool:
+    """Whether a GPU's tensor cores take its operands."""
+    return product.operands[0].dtype.bits < 32 or product.attrs.get("tf32", False)
+
+
+def is_unrounded(product: Op) -> bool:
+    return product.result.dtype.is_float and product.result.dtype is not product.operands[0].dtype
+
+
 def unstored(module: Module) -> dict[Op, Region]:
     """The large values round products that each kernel may compute again: results of shallow products that are only
     ever reduced, and operands that are spread from small tensors, such as one-hot rows.
@@ -152,7 +166,8 @@ def unstored(module: Module) -> dict[Op, Region]:
     users, found = users_of(module), {}
     for op in products:
         shallow = _grows(module, op, LEAST_GROWTH) and Shape.of(module, op).depth <= MOST_SHALLOW
-        if shallow and (region := _region(module, op, users)) and not _meets_itself(module, op, region):
+        region = _region(module, op, users) if shallow or is_scores(op) or is_unrounded(op) else None
+        if region and (is_scores(op) or not _meets_itself(module, op, region)):
             found[op] = region
     taken = {value for region in found.values() for value in region.values}
     for op in module.main.ops:
@@ -165,7 +180,12 @@ def unstored(module: Module) -> dict[Op, Region]:
 
 
 def stored_us(module: Module, regions: Mapping[Op, Region]) -> float:
-    """With the library. Reductions read a result two at a time, and a product needs its operand written first."""
+    """With the library. Reductions read a result two at a time, and a product needs its operand written first.
+
+    Scores have been chosen for fusion already, in both graphs at once.
+    """
+    if any(map(is_scores, regions)):
+        return math.inf
     total, sinks = 0.0, {sink for region in regions.values() for sink in region.sinks}
     for source, region in regions.items():
         passes = expr.ceil_divide(sum(sink.name == "braze.reduce" for sink in region.sinks), 2)

@@ -16,7 +16,7 @@ from braze.dialects.ops.tensor import CALL, CONTRACT
 from braze.dialects.types import TensorType, type_symbols
 from braze.passes.fusion.inline import Inliner
 from braze.passes.fusion.products import Region, library_us, note, stored_us, unstored
-from braze.passes.fusion.storage import COMPUTED, Storage, base_of, is_alias, is_tiny
+from braze.passes.fusion.storage import COMPUTED, Storage, base_of, is_alias, is_computed, is_tiny
 from braze.passes.nest.kernel import Kernel, add_kernel
 from braze.passes.schedule.estimate import kernel_us
 
@@ -107,8 +107,8 @@ class Program:
                 elif op.name == CONTRACT and step.kernel and not is_tiny(op):
                     step.product = op
                     # Something on the way here is stored after all, so the library must find its operands stored too.
-                    unmet = {base for base in map(base_of, op.operands) if base in values} - storage.stored
-                    broken.update(product for product, region in regions.items() if region.values & unmet)
+                    if not storage.stored.issuperset(filter(is_computed, map(base_of, op.operands))):
+                        broken.update(product for product, region in regions.items() if op in region.sinks)
         return broken or self._too_dear(computing, regions)
 
     def _too_dear(self, computing: Mapping[Step, frozenset[Op]], regions: Mapping[Op, Region]) -> set[Op]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from braze.dialects.graph import Value
 from braze.dialects.types import TensorType
-from braze.passes.fusion.merge import Refused, merged
+from braze.passes.fusion.merge import Refused, merged, shares_scores
 from braze.passes.fusion.products import note
 from braze.passes.fusion.program import Program, Step
 from braze.passes.fusion.storage import MOST_CALLS, maths_calls
@@ -21,6 +21,8 @@ MOST_NODES = 640
 MOST_PARAMETERS = 96
 # A shared read smaller than this part of a kernel's largest operand is no reason to share loops.
 LEAST_SHARE = 1 / 8
+# A kernel that needs several statistics of its own scores gains only once the last has joined it.
+ONE_PASS_MARGIN = 1.1
 
 # A merged kernel, and where its operands stand among those of the two.
 Outcome = tuple[Kernel, list[int]] | Refused
@@ -111,7 +113,7 @@ class Search:
         together, apart = program.kernel_us(kernel), program.step_us(first) + program.step_us(second)
         if together == float("inf"):
             raise Refused("their loops have no schedule in common")
-        if together > apart:
+        if together > apart * (ONE_PASS_MARGIN if shares_scores(first, second) else 1):
             raise Refused(f"it would take about {together:.0f} us, against {apart:.0f} us apart")
         return kernel, operands
 

@@ -13,7 +13,7 @@ from braze.dialects.algebra.expr import Size
 from braze.dialects.algebra.facts import Facts
 from braze.dialects.graph import Module, Op, Value
 from braze.dialects.ops.elementwise import BRANCHING, COMPARISONS, ELEMENTWISE, LIBM_BINARY, LIBM_UNARY
-from braze.dialects.ops.tensor import CONTRACT, contract_sizes, insert_steps
+from braze.dialects.ops.tensor import CONTRACT, KNOWN, contract_sizes, insert_steps
 from braze.dialects.reducers import reducer_of
 from braze.dialects.types import TensorType
 from braze.passes.typical import hint
@@ -69,6 +69,22 @@ def is_tiny(product: Op) -> bool:
     return depth and (rows or columns)
 
 
+def _copied(value: Value) -> list[Value]:
+    """The value and the views and copies that it comes through, with what they begin from last."""
+    chain = [value]
+    while (op := chain[-1].op) and op.name in ("braze.view", "braze.convert") and op.operands[0].dtype is value.dtype:
+        chain.append(op.operands[0])
+    return chain
+
+
+def _condition(known: Op) -> list[Value]:
+    """Its condition, and all that this is computed from elementwise."""
+    found = known.operands[:1]
+    for op in (value.op for value in found):
+        found += op.operands if op and op.name.removeprefix("braze.") in ELEMENTWISE else ()
+    return found
+
+
 def base_of(value: Value) -> Value:
     while value.op is not None and is_alias(value.op):
         value = value.op.operands[0]
@@ -110,7 +126,7 @@ class Storage:
     """`stored` are the values that kernels write, and `views` the aliases of them that the graph must keep.
 
     A matrix product's operands and result are stored, as the library needs them, unless it is tiny or they are
-    among `unstored`.
+    among `unstored`. A product that has such a value is generated, and so needs no copy of its other operands.
     """
 
     def __init__(self, module: Module, unstored: Container[Value]) -> None:
@@ -125,6 +141,7 @@ class Storage:
         self.views: set[Value] = set()
         # Where a long chain of inserts passes from one kernel to the next.
         self._cuts: set[Value] = set()
+        self.unstored, self._read_through = unstored, set[Value]()
         self._largest = max(map(self._elements, [*module.main.args, *module.main.returned]), default=0)
         for op in ops:
             if op.name not in COMPUTED:
@@ -132,8 +149,14 @@ class Storage:
                     self._require(operand)
             elif op.name == CONTRACT:
                 needed = op.results if is_tiny(op) else (*op.operands, op.result)
-                bases = (base_of(value) for value in needed if value not in unstored)
-                self.stored.update(filter(is_computed, bases))
+                is_generated = any(value in unstored for value in (*op.operands, op.result))
+                for value in (value for value in needed if value not in unstored):
+                    *copies, source = _copied(value) if is_generated else [base_of(value)]
+                    self._read_through.update(copies)
+                    self.stored.update(filter(is_computed, [source]))
+            elif op.name == KNOWN:
+                self.stored.update(value for value in _condition(op) if value.op and value.op.name == "braze.reduce")
+                self._read_through.update(_condition(op))
             elif op.name in ("braze.scatter", "braze.scan"):
                 self._require(op.result)
                 if op.name == "braze.scatter":
@@ -241,6 +264,7 @@ class Storage:
             recipe = _Recipe.of(op, parts)
             inside_chain = op.name == "braze.insert" and not self._ends_chain(op)
             doubtful = (value in shared or op.name == "braze.reduce") and not inside_chain
+            doubtful &= value not in self._read_through and value not in self.unstored
             long = (len(recipe.ops) > MOST_OPS or recipe.mentions >= MOST_MENTIONS) and not is_alias(op)
             if (
                 long

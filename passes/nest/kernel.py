@@ -164,7 +164,8 @@ def as_op(node: Node, operands: list[Value], index: Size, mask: Sequence[Size]) 
     elif node.op == "check":
         attrs |= {"name": node.name, "wrap": node.kind == "wrap"}
     elif node.op == "reduce" and node.reducer.multiplies:
-        attrs |= {"tf32": True} if node.reducer is PRODUCTS[True] else {}
+        flags = {"tf32": node.reducer.name == PRODUCTS[True].name, "ordered": node.reducer.ordered}
+        attrs |= {name: True for name, value in flags.items() if value}
         return Op("loop.contract", operands, [node.dtype], attrs, node.loc)
     elif node.op in ("reduce", "scan"):
         given = {"kind": node.reducer.name, "ordered": node.reducer.ordered, "state": node.state}
@@ -187,7 +188,7 @@ def _as_node(nest: Nest, op: Op, nodes: dict[Value, Node], names: dict[str, Size
     kind = op.attrs.get("combine") or ("wrap" if op.attrs.get("wrap") else "")
     axes = {name for axis in op.attrs.get("axes", ()) for name in expr.symbols(names[axis])}
     if short == "contract":
-        return contraction(nest, op, args, axes)
+        return contraction(nest, op, args, axes, op.attrs.get("ordered", False))
     if short in ("reduce", "scan"):
         return accumulate(nest, op, args, axes)
     index = expr.substitute(op.attrs.get(_INDEX_ATTRIBUTE.get(short, ""), 0), names)
@@ -214,9 +215,9 @@ def accumulate(nest: Nest, op: Op, args: Sequence[Node], axes: set[str]) -> Node
     return nest.convert(nest.node(op.name.split(".")[1], dtype.wide, wide, kind=reducer.key, axes=axes), dtype)
 
 
-def contraction(nest: Nest, op: Op, args: Sequence[Node], axes: set[str]) -> Node:
+def contraction(nest: Nest, op: Op, args: Sequence[Node], axes: set[str], ordered: bool) -> Node:
     """The sum of products, in the type that it accumulates in."""
-    reducer = PRODUCTS[op.attrs.get("tf32", False)]
+    reducer = reducer_of({"kind": PRODUCTS[op.attrs.get("tf32", False)].name, "ordered": ordered})
     if not axes:
         single = reducer.states[""].of([Number(nest, arg) for arg in args])
         return nest.apply("add", nest.constant(0, single.dtype), single.value)

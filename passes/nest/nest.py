@@ -14,7 +14,7 @@ from braze.dialects.algebra import expr
 from braze.dialects.algebra.expr import Size
 from braze.dialects.algebra.facts import Facts, Symbol
 from braze.dialects.graph import UNKNOWN, Location, Value
-from braze.dialects.ops.elementwise import COMPARISONS
+from braze.dialects.ops.elementwise import CHOICES, COMPARISONS
 from braze.dialects.reducers import REDUCERS, Number, Reducer, reducer_of
 from braze.dialects.types import DType
 from braze.passes.typical import hint
@@ -93,7 +93,13 @@ def scanned_axes(nodes: Iterable[Node]) -> set[str]:
 
 
 def result_dtype(op: str, operands: Sequence[DType]) -> DType:
-    return DType.BOOL if op in COMPARISONS else operands[-1].wide if op != "select" else operands[-1]
+    return DType.BOOL if op in COMPARISONS else operands[-1].wide if op not in CHOICES else operands[-1]
+
+
+def _extends_depth(node: Node, axes: set[str]) -> bool:
+    """Whether its sum along the axes is one deeper product."""
+    is_product = node.op == "reduce" and node.reducer.multiplies and not node.reducer.ordered
+    return is_product and axes.isdisjoint(node.axes) and all(axes <= arg.free for arg in node.args)
 
 
 class Nest:
@@ -134,6 +140,11 @@ class Nest:
         value: Any = None,
         state: str = "",
     ) -> Node:
+        if op in ("add", "sub") and all(arg.op == "index" and not arg.checks for arg in args):
+            # As an index, a distance between two positions can be computed in 32 bits.
+            return self.node("index", dtype, index=args[0].index + (1 if op == "add" else -1) * args[1].index)
+        if (op, kind) == ("reduce", "sum") and _extends_depth(inner := args[0], axes := set(axes)):
+            return self.node(op, dtype, inner.args, kind=inner.kind, axes=axes.union(inner.axes))
         index, mask, axes = self.facts.simplify(index), self.simplify_mask(mask), tuple(sorted(axes))
         # repr tells 0.0 from -0.0, and makes NaN equal to itself.
         key = op, dtype, tuple(args), buffer, index, mask, kind, axes, repr(value), state

@@ -21,18 +21,18 @@ class Roles(NamedTuple):
 
     @staticmethod
     def of(product: Node) -> "Roles":
-        a, b = (arg.free & product.free for arg in product.args)
+        first, second, *others = (arg.free & product.free for arg in product.args)
+        a, b = first.union(*others), second
         return Roles(frozenset(product.axes), a - b, b - a)
 
 
 class TiledProduct(NamedTuple):
-    """A product as tiles: the axes of its rows, columns and depth, and the operands that have the rows and columns."""
+    """A product as tiles: the axes of its rows, columns and depth, and whether its second operand has the rows."""
 
     rows: str
     columns: str
     depth: str
-    left: Node
-    right: Node
+    is_swapped: bool
 
 
 def is_product(node: Node) -> bool:
@@ -40,7 +40,13 @@ def is_product(node: Node) -> bool:
 
 
 def may_use_cores(node: Node) -> bool:
-    return is_product(node) and node.args[0].dtype in _TYPES and not node.reducer.ordered
+    """So may a value of a reducer's state that sums products with its second input. Tiles take their depth in order."""
+    multiplies = is_product(node) or (bool(node.state) and node.reducer.states[node.state].factor is not None)
+    return multiplies and operand_dtype(node) in _TYPES and (not node.reducer.ordered or is_product(node))
+
+
+def operand_dtype(product: Node) -> DType:
+    return product.args[1].dtype
 
 
 def is_tf32(product: Node) -> bool:
@@ -49,11 +55,11 @@ def is_tf32(product: Node) -> bool:
 
 def is_full_f32(product: Node) -> bool:
     """Then Triton multiplies its tiles without tensor cores."""
-    return product.args[0].dtype is DType.F32 and not is_tf32(product)
+    return operand_dtype(product) is DType.F32 and not is_tf32(product)
 
 
 def least_depth(product: Node) -> int:
-    return max(LEAST_SIDE, LEAST_DEPTH_BYTES // product.args[0].dtype.itemsize)
+    return max(LEAST_SIDE, LEAST_DEPTH_BYTES // operand_dtype(product).itemsize)
 
 
 def on_cores(node: Node, plan: Plan) -> TiledProduct | None:
@@ -67,7 +73,7 @@ def on_cores(node: Node, plan: Plan) -> TiledProduct | None:
     roles, (rows, columns) = Roles.of(node), own
     if sizes[depth[0]] >= least_depth(node):
         if rows in roles.first and columns in roles.second:
-            return TiledProduct(rows, columns, depth[0], *node.args)
+            return TiledProduct(rows, columns, depth[0], False)
         if rows in roles.second and columns in roles.first:
-            return TiledProduct(rows, columns, depth[0], *node.args[::-1])
+            return TiledProduct(rows, columns, depth[0], True)
     return None

@@ -6,10 +6,11 @@ from collections import defaultdict
 from braze.dialects.algebra.expr import ceil_divide
 from braze.dialects.ops.elementwise import BRANCHING, ELEMENTWISE
 from braze.dialects.target import Cpu
-from braze.passes.nest.nest import Node
-from braze.passes.schedule.cores import is_full_f32, is_tf32, on_cores
+from braze.passes.nest.nest import Node, reachable
+from braze.passes.schedule.cores import is_full_f32, is_tf32, on_cores, operand_dtype
 from braze.passes.schedule.part import Access
 from braze.passes.schedule.plan import elements
+from braze.passes.schedule.ranges import computed
 from braze.passes.schedule.stage import Launches, Stage
 from braze.passes.schedule.sweeps import Sweep, sweeps
 
@@ -20,6 +21,8 @@ INSTRUCTIONS = {"constant": 0, "number": 0, "load": 1, "store": 1, "philox": 20,
 ACROSS_LANES = 24
 # The share of the library's rate that generated products reach: on tensor cores, and in full f32.
 CORE_SHARE, F32_SHARE = 0.75, 0.3
+# Results that a thread can carry through a loop. With 256, the gradients of keys and values take ten times as long.
+MOST_CARRIED, SPILLED = 160, 10
 # Instructions that an operand's element takes to reach the tensor cores: a computed one, and one from a table.
 THROUGH_SHARED, FROM_TABLE = 8, 120
 # The few warps of one program with tensor cores leave most of a processor's other units waiting.
@@ -60,11 +63,11 @@ class _Estimate:
         counts = {axis: max(1, nest.hint(self.tilings[axis].program_count(nest.axes[axis]))) for axis in axes}
         self.trips = {a: ceil_divide(nest.hint(nest.axes[a]), self.tilings[a].block * counts[a]) for a in axes}
         self.programs = programs or math.prod(counts.values())
-        self.contexts = _contexts(stage)
+        self.contexts, self.computed = _contexts(stage), computed(stage.stores)
         self.lanes = {axis for axis, tiling in self.tilings.items() if tiling.tile > 1}
         self.products = {node: tiles for node in self.part.accumulations if (tiles := on_cores(node, stage.plan))}
         # Tensor cores read an operand from where it was loaded, so that no thread works on it.
-        operands = (operand for node in self.products for operand in node.args if operand.op == "load")
+        operands = (operand for node in self.products for operand in node.args[:2] if operand.op == "load")
         self.on_cores = {*self.products, *operands}
         self.strides = {access.node: access.strides for access in self.part.accesses}
 
@@ -114,9 +117,11 @@ class _Estimate:
         for node, tiles in self.products.items():
             rows, columns = (self.tilings[axis].tile for axis in (tiles.rows, tiles.columns))
             share = (F32_SHARE if is_full_f32(node) else CORE_SHARE) * min(1, rows / 64) * min(1, columns / 64)
-            rate = self.part.situation.target.product_rate(node.args[0].dtype, is_tf32(node))
+            rate = self.part.situation.target.product_rate(operand_dtype(node), is_tf32(node))
             total += self._elements(node) * self._repeats(node) / (rate * share)
-        return total
+        carried = (node for node in self.products if any(self.tilings[axis].loop for axis in node.axes))
+        held = sum(elements(self.tilings, node.free) for node in carried) / self.stage.plan.warps / 32
+        return total * (SPILLED if held > MOST_CARRIED else 1)
 
     def _waste(self, access: Access) -> float:
         """Memory moves in sectors, whatever part of one a program uses."""
@@ -139,7 +144,7 @@ class _Estimate:
             cached += self._elements(node) * self._repeats(node) * self.programs * node.dtype.itemsize
         threads = self.stage.plan.warps * target.warp_size
         work, echoes = 0, self._echoes() | self._stalls()
-        for node in (node for node in part.nodes if node not in self.on_cores):
+        for node in (node for node in part.nodes if node in self.computed and node not in self.on_cores):
             cost = ELEMENTWISE[node.op].cost if node.op in ELEMENTWISE else INSTRUCTIONS.get(node.op, 2)
             work += cost * self._elements(node, threads) * self._repeats(node) * echoes.get(node, 1)
             if node.op == "reduce" and any(self.tilings[axis].tile > 1 for axis in node.axes):
@@ -149,8 +154,12 @@ class _Estimate:
                 copies = math.prod(self.tilings[axis].unroll for axis in node.free & self.tilings.keys())
                 work += ACROSS_LANES * threads * self._repeats(node) * copies
         # A right operand that threads computed goes to the tensor cores through shared memory.
-        computed = (tiles.right for tiles in self.products.values() if tiles.right.op != "load")
-        work += sum(THROUGH_SHARED * self._elements(node, threads) * self._repeats(node) for node in computed)
+        right = (node.args[not tiles.is_swapped] for node, tiles in self.products.items())
+        work += sum(THROUGH_SHARED * self._elements(n, threads) * self._repeats(n) for n in right if n.op != "load")
+        # So do the operands of any other reduction in their loop that does not follow from a product.
+        for node in (node for node in part.accumulations if self.products and self._repeats(node) > 1):
+            if self.products.keys().isdisjoint(reachable([node])):
+                work += 2 * THROUGH_SHARED * self._elements(node, threads) * self._repeats(node)
         gathered = (node for node in self.on_cores if any(len(check.free & self.lanes) > 1 for check in node.checks))
         work += sum(FROM_TABLE * self._elements(node) * self._repeats(node) for node in gathered)
         busy = min(1.0, self.programs / target.processors)
@@ -178,7 +187,7 @@ def thread_ops(launch: list[Stage]) -> int:
     total = 0
     for stage in launch:
         tilings = dict(stage.plan.tilings)
-        for node in (node for node in stage.part.nodes if not on_cores(node, stage.plan)):
+        for node in (node for node in computed(stage.stores) if not on_cores(node, stage.plan)):
             weight = BRANCHING_OPS if node.op in BRANCHING else 1
             total += weight * elements(tilings, node.free.union(node.axes), threads)
     return total // threads
@@ -190,6 +199,10 @@ def launches_us(launches: Launches, operand_bytes: int) -> float:
     for launch in launches:
         for stage in launch:
             partial = [a for a in stage.part.accesses if a.node.op == "store" and a.node.free & stage.blocks.keys()]
+            # The bounds of a loop are found before its kernel, once for all the programs that share them.
+            conditions = reachable(node.args[0] for node in stage.part.nodes if node.op == "known")
+            if any(node.op == "reduce" for node in conditions):
+                return math.inf
             if not stage.part.scanned and sum(a.bytes for a in partial) > max(FREE_SCRATCH, operand_bytes // 2):
                 return math.inf
         target = launch[0].part.situation.target

@@ -132,7 +132,10 @@ class Part:
 
     def _typical_stride(self, axis: str) -> float:
         votes = [(math.log2(a.strides[axis]), a.bytes + 1) for a in self.accesses if axis in a.strides]
-        return sum(stride * weight for stride, weight in votes) / sum(weight for _, weight in votes) if votes else 64
+        if not votes:
+            # What is reduced without being read may as well have the lanes.
+            return -1 if axis in self.bound and all(axis not in a.node.free for a in self.accesses) else 64
+        return sum(stride * weight for stride, weight in votes) / sum(weight for _, weight in votes)
 
     def _is_aligned(self) -> bool:
         """Whether accesses along the fastest axis can be whole vectors."""

@@ -19,13 +19,15 @@ class Tiling:
     """An axis is cut into blocks of `unroll` tiles of `tile` lanes.
 
     `programs` share the blocks, and None means one each. With `loop` a program takes its share in turn; without, it
-    has one block at most. So one program and no loop keeps the whole axis in registers.
+    has one block at most. So one program and no loop keeps the whole axis in registers. With `descending`, the
+    programs that start first take the last blocks.
     """
 
     tile: int = 1
     unroll: int = 1
     programs: int | None = 1
     loop: bool = False
+    descending: bool = False
 
     @property
     def block(self) -> int:

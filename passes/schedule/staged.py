@@ -9,6 +9,7 @@ from braze.dialects.ops.definitions import require
 from braze.dialects.target import Cpu
 from braze.passes.nest.kernel import Kernel, read_body, read_frame, with_axes, write_body
 from braze.passes.nest.nest import Nest, reachable
+from braze.passes.schedule.cores import on_cores
 from braze.passes.schedule.cpu.planner import Loop
 from braze.passes.schedule.gpu.streaming import can_peel
 from braze.passes.schedule.part import Part
@@ -59,6 +60,8 @@ def _read_tiling(attrs: Mapping[str, Any], on_cpu: bool) -> Tiling:
 def _require_sound(op: Op, stage: Stage) -> None:
     """A plan may have been written by hand."""
     part, tilings = stage.part, dict(stage.plan.tilings)
+    in_lanes = {axis for node in part.accumulations if not on_cores(node, stage.plan) for axis in node.axes}
+    tiled = part.bound - in_lanes
     for axis in (axis for axis in part.order if axis not in stage.blocks):
         require(op, axis in tilings, f"needs a tiling for the axis {axis}")
         tiling, longest = tilings[axis], stage.nest.facts.interval(stage.nest.axes[axis])[1]
@@ -66,7 +69,7 @@ def _require_sound(op: Op, stage: Stage) -> None:
         kept = not isinstance(tiling, Loop) or tiling.cached == 0 or longest <= tiling.cached
         require(op, whole and kept, f"has a tiling that does not cover the axis {axis}")
         require(op, axis not in part.scanned or tiling.unroll == 1, f"cannot unroll the scan along {axis}")
-        in_order = axis not in part.ordered or (tiling.tile, tiling.programs) == (1, 1)
+        in_order = axis not in part.ordered or (tiling.programs == 1 and (tiling.tile == 1 or axis in tiled))
         require(op, in_order, f"must take the axis {axis} one element at a time")
     alone = len(part.accumulations) == len(stage.uncut) == 1
     require(op, alone or part.scanned.isdisjoint(stage.uncut), "can spread a scan over programs only if it is alone")

@@ -9,7 +9,7 @@ from braze.dialects.algebra import expr
 from braze.dialects.algebra.facts import Facts
 from braze.dialects.graph import Block, Op, Raw, Value, walk
 from braze.dialects.mlir.lowered import ALIGNMENT
-from braze.dialects.ops.loop import PROGRAM
+from braze.dialects.ops.loop import PROGRAM, most_trips
 from braze.dialects.target import Gpu, Target
 from braze.dialects.types import DType
 from braze.passes.lower.common.tiles import Tile, i32, spelled
@@ -52,6 +52,7 @@ class PartLowering:
         self._rules: dict[str, Callable[[Op], Tile | None]] = {
             "braze.constant": lambda op: ops.constant(op.attrs["value"], op.result.dtype),
             "braze.convert": self._convert,
+            "braze.known": lambda op: self._values[op.operands[2]],
             "braze.bitcast": lambda op: ops.bitcast(self._values[op.operands[0]], op.result.dtype),
             "loop.index": lambda op: self._indices.value(op.attrs["value"]),
             "loop.test": lambda op: self._mask(op) or ops.constant(1, DType.BOOL),
@@ -139,6 +140,9 @@ class PartLowering:
         ops, indices = self._ops, self._indices
         value, size = self._values[op.operands[0]], ops.convert(indices.value(op.attrs["size"]), DType.I64)
         zero = ops.constant(0, DType.I64)
+        if op.attrs.get("clamp"):
+            size, value = (ops.convert(tile, indices.dtype) for tile in (size, value))
+            return self._named(op, ops.of("max", ops.apply("min", value, ops.of("sub", size, 1)), 0))
         if op.attrs.get("wrap"):
             value = ops.apply("select", ops.apply("lt", value, zero), ops.apply("add", value, size), value)
         valid = ops.apply("lt", ops.convert(value, DType.U64), ops.convert(size, DType.U64))
@@ -148,10 +152,12 @@ class PartLowering:
         message = f"index out of bounds for a dimension of size {op.attrs['size']}"
         scopes.add(Op("tt.assert", [passes.value], [], {"message": message}), scopes.depth([passes.value]))
         # Threads run on for a while after an assertion fails, so a bad index must not reach an access.
-        safe = ops.apply("select", valid, value, zero)
-        indices.variables[op.attrs["name"]] = ops.convert(safe, indices.dtype)
-        indices.facts.add_index(op.attrs["name"], op.attrs["size"])
-        return safe
+        return self._named(op, ops.apply("select", valid, value, zero))
+
+    def _named(self, check: Op, index: Tile) -> Tile:
+        self._indices.variables[check.attrs["name"]] = self._ops.convert(index, self._indices.dtype)
+        self._indices.facts.add_index(check.attrs["name"], check.attrs["size"])
+        return index
 
     def _philox(self, op: Op) -> Tile:
         seed, offset, position = op.operands
@@ -194,15 +200,17 @@ class PartLowering:
     def _for(self, op: Op) -> None:
         tiles, indices, (block,) = self._tiles, self._indices, op.regions
         bounds = [self._values[value] for value in op.operands[:3]]
+        if "loop.most" in op.attrs:
+            bounds[1] = self._ops.apply("min", bounds[1], self._ops.convert(indices.value(most_trips(op)), DType.I32))
         lanes = [frozenset(names) for names in op.attrs["loop.carried"]]
         start = [tiles.spread(self._values[value], own) for value, own in zip(op.operands[3:], lanes, strict=True)]
         counter, *carried = (tile._replace(value=Value(tile.value.type)) for tile in (bounds[0], *start))
         arguments = [tile.value for tile in (counter, *carried)]
         self._values.update(zip(block.args[1:], carried, strict=True))
         with tiles.scopes.nested(*arguments) as scope:
-            name, limit = op.attrs["loop.counter"], op.operands[1].op
+            name = op.attrs["loop.counter"]
             indices.variables[name] = self._ops.convert(counter, indices.dtype)
-            indices.facts.add_index(name, limit.attrs["value"] if limit else expr.symbol(name))
+            indices.facts.add_index(name, most_trips(op))
             self._block(block.ops[:-1])
             ends = [
                 tiles.spread(self._values[v], own).value for v, own in zip(block.ops[-1].operands, lanes, strict=True)

@@ -24,6 +24,8 @@ class PartBuilder:
         self.loc = UNKNOWN
         self._fenced = fenced
         self._names = 0
+        # The data that expressions may name, besides what their own nodes check.
+        self._clamped: dict[str, Value] = {}
 
     def fresh(self, stem: str) -> str:
         self._names += 1
@@ -33,6 +35,7 @@ class PartBuilder:
         if op.name == "braze.select" and (known := op.operands[0].op) and known.name == "braze.constant":
             chosen = op.operands[1 if known.attrs["value"] else 2]
             return self.convert(chosen, op.result.dtype)
+        op.operands += [self._clamped[name] for name in sorted(named_symbols(op.attrs) & self._clamped.keys())]
         key = op.name, tuple(op.operands), op.result.type, repr({**op.attrs, "name": None})
         found = self.scopes.find(key)
         if found is None and op.name == "loop.check":
@@ -57,6 +60,14 @@ class PartBuilder:
     def test(self, mask: Sequence[Size]) -> Value | None:
         return self.value("loop.test", [], DType.BOOL, mask=tuple(mask)) if mask else None
 
+    def clamped(self, value: Value, size: Size) -> Size:
+        """An index that is data."""
+        check = self.value("loop.check", [self.convert(value, DType.I64)], DType.I64, size=size, clamp=True)
+        assert check.op is not None
+        name = check.op.attrs["name"]
+        self._clamped[name], self.scopes.depths[name] = check, self.scopes.depths[check]
+        return expr.symbol(name)
+
     def loop(
         self,
         counter: str,
@@ -65,9 +76,11 @@ class PartBuilder:
         lanes: Sequence[Sequence[str]],
         body: Callable[[list[Value]], Sequence[Value]],
         pipeline: int = 0,
+        end: Value | None = None,
     ) -> list[Value]:
-        """`lanes` names those that each carried value varies along."""
+        """`lanes` names those that each carried value varies along. With an `end`, it may stop before `trips`."""
         bounds = [self.value("loop.index", [], DType.I32, value=bound) for bound in (0, trips, 1)]
+        bounds[1] = end or bounds[1]
         carried = [Value(value.type) for value in start]
         loc = self.loc
         with self.scopes.nested(counter, *carried) as scope:
@@ -75,6 +88,7 @@ class PartBuilder:
         block = Block([Value(DType.I32), *carried], [*self._ordered(scope.ops), Op("scf.yield", results, loc=loc)])
         attrs: dict[str, Any] = {"loop.counter": counter, "loop.carried": tuple(map(tuple, lanes))}
         attrs |= {"loop.pipeline": pipeline} if pipeline else {}
+        attrs |= {"loop.most": trips} if end else {}
         return self.scopes.add(Op("scf.for", [*bounds, *start], [v.type for v in start], attrs, loc, [block])).results
 
     @contextlib.contextmanager
@@ -88,9 +102,9 @@ class PartBuilder:
         return without_dead(self._ordered(self.scopes.open[0].ops))
 
     def _ordered(self, ops: list[Op]) -> list[Op]:
-        """Reorder each run of ops between one loop, condition or arrival and the next."""
+        """Reorder each run of ops between one loop, condition, arrival or choice of a block and the next."""
         ordered: list[Op] = []
-        for fixed, group in itertools.groupby(ops, key=lambda op: bool(op.regions) or op.name == "loop.arrive"):
+        for fixed, group in itertools.groupby(ops, key=_is_fixed):
             run = list(group)
             ordered += run if fixed else self._in_rounds(run)
         return ordered
@@ -122,6 +136,10 @@ class PartBuilder:
         """Whether it loads what other programs and trips do not, and so comes from memory rather than a cache."""
         names = expr.symbols(op.attrs["index"]) if op.name == "loop.load" else ()
         return any(name == PROGRAM or name in self.scopes.depths for name in names)
+
+
+def _is_fixed(op: Op) -> bool:
+    return bool(op.regions) or op.name == "loop.arrive" or op.attrs.get("clamp", False)
 
 
 def _defer(run: list[Op], rounds: dict[Op | None, float]) -> None:

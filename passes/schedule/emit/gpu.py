@@ -1,15 +1,18 @@
 """Writes a GPU's loops. Each has one body, which is masked unless its blocks are known to be whole."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from braze.dialects.algebra import expr
 from braze.dialects.algebra.expr import Size
 from braze.dialects.graph import Value
-from braze.dialects.reducers import identity
+from braze.dialects.reducers import Merge, Number, Partial, identity
+from braze.dialects.types import DType
 from braze.passes.nest.nest import Node
 from braze.passes.schedule.cores import TiledProduct, is_tf32, on_cores
-from braze.passes.schedule.emit.linearize import Linearizer, Point, Positions, States
+from braze.passes.schedule.emit.linearize import Linearizer, Point, Positions, States, instance_at
+from braze.passes.schedule.emit.ranged import Stretch, stretches
+from braze.passes.schedule.ranges import ranges_of
 
 
 class GpuLinearizer(Linearizer):
@@ -35,6 +38,16 @@ class GpuLinearizer(Linearizer):
         if not axes:
             return self._trip(states, stores)
         ops, grid, axis = self.ops, self.grid, axes[0]
+        ranges = ranges_of(dict.fromkeys(node for node, _ in states), axis, axes[1:])
+        # Bounds are counted in 32 bits.
+        if (
+            (ranges.live or ranges.plain)
+            and self.stage.part.situation.narrow
+            and not (stores or scans or self.stage.plan.peel)
+        ):
+            for stretch in stretches(self, axis, ranges):
+                states = self._stretch(stretch, axes, states)
+            return states
         counter = ops.fresh(f"{axis}_t")
         tiling, trip = grid.tilings[axis], expr.symbol(counter)
         if self.stage.plan.peel:
@@ -47,15 +60,33 @@ class GpuLinearizer(Linearizer):
             self.open[axis] = grid.block(axis, first + trip)
         running = [(scan, at) for scan in scans if scan.axes == (axis,) for at in self.points(scan.free, {})]
         start = [*states.values(), *(ops.constant(identity(s.kind, s.dtype), s.dtype) for s, _ in running)]
-        inner = {name: grid.block(name, 0)[0] for name in axes[1:]} | {name: at[0] for name, at in self.open.items()}
-        lanes = [self.lanes(self._accumulated(node), inner) for node, _ in states]
-        lanes += [self.lanes(scan.free - {axis}, at) for scan, at in running]
+        lanes = [*self._carried_lanes(axes, states), *(self.lanes(s.free - {axis}, at) for s, at in running)]
 
         def body(carried: list[Value]) -> list[Value]:
             totals = [self.resume(*pair, total) for pair, total in zip(running, carried[len(states) :], strict=True)]
             return [*self.loops(axes[1:], dict(zip(states, carried, strict=False)), stores, scans).values(), *totals]
 
         return dict(zip(states, ops.loop(counter, trips, start, lanes, body, self.stage.plan.cores), strict=False))
+
+    def _stretch(self, stretch: Stretch, axes: Sequence[str], states: States) -> States:
+        ops, grid, axis, holding = self.ops, self.grid, axes[0], self.holding
+        counter = ops.fresh(f"{axis}_t")
+
+        def body(carried: list[Value]) -> list[Value]:
+            trip = Number(ops, ops.value("loop.index", [], DType.I32, value=expr.symbol(counter)))
+            positions = grid.block(axis, ops.clamped(stretch.block(trip).value, stretch.limit))
+            self.open[axis] = [at._replace(mask=()) for at in positions] if stretch.holds else positions
+            self.holding = holding | stretch.holds
+            return list(self.loops(axes[1:], dict(zip(states, carried, strict=True)), [], []).values())
+
+        start, lanes = list(states.values()), self._carried_lanes(axes, states)
+        results = ops.loop(counter, stretch.limit, start, lanes, body, self.stage.plan.cores, stretch.trips)
+        self.holding = holding
+        return dict(zip(states, results, strict=True))
+
+    def _carried_lanes(self, axes: Sequence[str], states: States) -> list[list[str]]:
+        point = {name: self.grid.block(name, 0)[0] for name in axes} | {name: at[0] for name, at in self.open.items()}
+        return [self.lanes(self._accumulated(node), point) for node, _ in states]
 
     def _accumulated(self, node: Node) -> frozenset[str]:
         """The axes along which a reduction has running states."""
@@ -81,19 +112,35 @@ class CoreLinearizer(GpuLinearizer):
         return states
 
     def _updated(self, states: States, node: Node, at: Positions) -> Value:
-        if tiles := on_cores(node, self.stage.plan):
-            return self._multiplied(node, tiles, dict(at), states[node, at])
         before = replace(self.carried(states, node, at), is_reduced=True)
-        return self.reduced(node, [*self.elements(node, dict(at)), before])
+        if not (tiles := on_cores(node, self.stage.plan)):
+            return self.reduced(node, [*self.elements(node, dict(at)), before])
+        # What it has summed so far is brought to where its peers now stand.
+        peers = self._peers(node, lambda peer: self._updated(states, *instance_at(peer, dict(at))))
+        total = Merge(node.reducer, [before], merged=peers)[node.state].value
+        return self._multiplied(node, tiles, dict(at), total, peers)
 
     def in_registers(self, node: Node, point: Point) -> Value:
         if tiles := on_cores(node, self.stage.plan):
-            return self._multiplied(node, tiles, point, self.ops.constant(0, node.dtype))
+            peers = self._peers(node, lambda peer: self.value(peer, point))
+            return self._multiplied(node, tiles, point, self.ops.constant(0, node.dtype), peers)
         return super().in_registers(node, point)
 
-    def _multiplied(self, node: Node, tiles: TiledProduct, point: Point, total: Value) -> Value:
+    def _peers(self, node: Node, value: Callable[[Node], Value]) -> dict[str, Number]:
+        return {name: Number(self.ops, value(peer)) for name, peer in node.peers}
+
+    def _multiplied(
+        self, node: Node, tiles: TiledProduct, point: Point, total: Value, peers: dict[str, Number]
+    ) -> Value:
         for inner in self.points(node.axes, point):
-            operands = [self._filled(operand, node, inner) for operand in (tiles.left, tiles.right)]
+            second = self._filled(node.args[1], node, inner)
+            if factor := node.reducer.states[node.state].factor:
+                inputs = (Number(self.ops, self.value(arg, inner)) for arg in node.args)
+                first = self._zero_filled(factor(Partial(peers.__getitem__), *inputs).value, node, inner)
+                first = self.ops.convert(first, second.dtype)
+            else:
+                first = self._filled(node.args[0], node, inner)
+            operands = [second, first] if tiles.is_swapped else [first, second]
             rows, columns, depth = (inner[axis].lane for axis in tiles[:3])
             precision = {"tf32": True} if is_tf32(node) else {}
             self.ops.loc = node.loc
@@ -104,12 +151,16 @@ class CoreLinearizer(GpuLinearizer):
 
     def _filled(self, operand: Node, product: Node, point: Point) -> Value:
         """With zeros past the end of the depth, whatever the operand's function would make of what lies there."""
-        mask = self.mask(product.axes, point)
-        if mask and operand.op == "load" and not operand.mask and operand.free.issuperset(product.axes):
+        # Filled along its other axis too, it is the same load as that of a product which sums that one.
+        is_whole = operand.op == "load" and not operand.mask and operand.free.issuperset(product.axes)
+        if is_whole and self.mask(operand.free, point):
             load = self.op_at(operand, point, [self.value(check, point) for check in operand.checks])
             load.attrs["zeros"] = True
             return self.ops.pure(load)
-        value, inside = self.value(operand, point), self.ops.test(mask)
+        return self._zero_filled(self.value(operand, point), product, point)
+
+    def _zero_filled(self, value: Value, product: Node, point: Point) -> Value:
+        inside = self.ops.test(self.mask(product.axes, point))
         if inside is None:
             return value
         return self.ops.value("braze.select", [inside, value, self.ops.constant(0, value.dtype)], value.dtype)

@@ -48,6 +48,8 @@ class Grid:
         program: Size = expr.symbol(PROGRAM)
         for at, (axis, count) in enumerate(self.counts.items(), 1):
             self.coordinates[axis] = program if at == len(self.counts) else expr.remainder(program, count)
+            if self.tilings[axis].descending:
+                self.coordinates[axis] = count - 1 - self.coordinates[axis]
             program = expr.floor_divide(program, count)
 
     @property

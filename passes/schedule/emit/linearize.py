@@ -40,6 +40,8 @@ class Linearizer(abc.ABC):
         assert stage.part.scanned.isdisjoint(copied), "a scan carries no total from one copy of the code to the next"
         self.sweeps = sweeps(stage)
         self.values: States = {}
+        # The conditions of `known` nodes that hold in the loop being written.
+        self.holding: frozenset[Node] = frozenset()
         # The stores whose sweeps are still to be written.
         self.waiting: list[Node] = []
         # The positions of the program on each axis. An axis with a loop has them only inside it.
@@ -110,7 +112,7 @@ class Linearizer(abc.ABC):
         values = self.values
 
         def is_whole(node: Node) -> bool:
-            return node.op == "reduce" or instance_at(node, point) in values
+            return node.op in ("reduce", "known") or instance_at(node, point) in values
 
         for node in reachable([root], stop=is_whole):
             if (instance := instance_at(node, point)) in values:
@@ -119,6 +121,9 @@ class Linearizer(abc.ABC):
                 self.write_sweep(self.sweeps[node])
             elif node.op == "reduce":
                 values[instance] = self.in_registers(node, point)
+            elif node.op == "known":
+                chosen = self.value(node.args[1 if node.args[0] in self.holding else 2], point)
+                values[instance] = self.ops.convert(chosen, node.dtype)
             elif node.op == "number":
                 values[instance] = self.buffers(node.tensor)
             elif node.op == "scan":

@@ -11,11 +11,13 @@ from dataclasses import replace
 
 from braze.dialects.algebra.expr import ceil_divide
 from braze.dialects.ops.elementwise import ELEMENTWISE
+from braze.dialects.target import Gpu
 from braze.passes.nest.nest import Node, reachable
 from braze.passes.schedule.cores import LEAST_SIDE, Roles, least_depth, may_use_cores
 from braze.passes.schedule.gpu.streaming import FORCED_TILE
 from braze.passes.schedule.part import Part
 from braze.passes.schedule.plan import Plan, Tiling, power_above, power_below
+from braze.passes.schedule.ranges import lengthens, ranges_of
 from braze.passes.schedule.situation import LONG
 
 # A symbolic extent is planned as the first of these that holds it.
@@ -41,6 +43,12 @@ BUSY_OPS, BUSY_PROGRAMS = 4, 8
 LEAST_TRIPS = 4
 # Trips whose loads are in flight at once. With 2, `late_interaction` takes 14% longer, and with 5, 4-bit weights 25%.
 PIPELINE = 3
+# Bytes of a tile, from which it waits in shared memory.
+LEAST_STAGED = 1024
+# What the programs on one processor share, by its capability.
+SHARED_KIB = {80: 162, 86: 98, 90: 226, 100: 226}
+# With more matrices than this taken side by side, too few programs at a time would share each one's operands.
+MOST_INTERLEAVED = 128
 # Of an axis that no product has: the elements of a tile along it, and the longest to unroll.
 OTHER_TILE, MOST_UNROLLED = 4096, 4
 
@@ -56,6 +64,8 @@ class _ProductPlanner:
         # The other axes of the products.
         self.flat: set[str] = set()
         self.tilings: dict[str, Tiling] = {}
+        # The two lanes of a product that is far from the last work on its tile, such as attention's first.
+        self.scores: set[str] = set()
 
     def _extent(self, axis: str) -> int:
         part = self.part
@@ -91,10 +101,13 @@ class _ProductPlanner:
         """The lanes of the largest product's rows and columns. Rows are best many, and not reduced."""
         own = [axis for axis in self.lanes if axis in self.products[0].free]
 
-        def merit(axis: str) -> tuple[bool, bool, int, int]:
+        def merit(axis: str) -> tuple[bool, bool, bool, int, int]:
             extent, is_free = self.extents[axis], axis not in self.part.bound
             everywhere = sum(axis in node.free for node in (*self.part.stores, *self.part.accumulations))
-            return extent >= GROUP_ROWS, is_free, everywhere, min(extent, MOST_WHOLE) * 64 + self.part.order.index(axis)
+            # A loop along the depth of a later product keeps that one's results where they are.
+            walked = extent > MOST_WHOLE and any(axis in node.axes for node in self.products)
+            length = min(extent, MOST_WHOLE) * 64 + self.part.order.index(axis)
+            return not walked, extent >= GROUP_ROWS, is_free, everywhere, length
 
         rows, columns = sorted(own, key=merit, reverse=True)
         return rows, columns
@@ -115,17 +128,56 @@ class _ProductPlanner:
             return COLUMNS
         return min(MOST_DEPTH, (STREAMED_RUN if streams else DEPTH_RUN) // loads[0].node.dtype.itemsize)
 
+    def _is_between(self, axis: str) -> bool:
+        """Whether a product's result varies along it, and is then reduced along it."""
+        reducing = (node for node in self.part.accumulations if axis in node.axes)
+        sources = reachable(arg for node in reducing for arg in node.args)
+        return any(node in sources and axis in node.free for node in self.products)
+
+    def _has_scores(self, rows: str, columns: str) -> bool:
+        """Whether several products meet on a tile, with operands of their own for it. A narrow layer's stay on chip."""
+        meeting = [node for node in self.products if {rows, columns} <= node.free.union(node.axes)]
+        tile = [node for node in meeting if {rows, columns} <= node.free]
+        batched = any(arg.free & self.flat for node in tile for arg in node.args if columns in arg.free)
+        is_shallow = all(self._size(node.axes) <= MOST_WHOLE for node in tile)
+        return len(meeting) > 1 and bool(tile) and is_shallow and (batched or self.extents[columns] > MOST_WHOLE)
+
+    def _pipeline(self) -> int:
+        """Two programs on a processor hide each other's work between the products, which is worth a shorter one."""
+        target, sizes = self.part.situation.target, {}
+        assert isinstance(target, Gpu)
+        for load in (access.node for access in self.part.accesses if access.node.op == "load"):
+            own = [self.tilings[axis] for axis in load.free]
+            # Two loads of one tile share their memory.
+            sizes[load.buffer, any(t.loop for t in own)] = math.prod(t.block for t in own) * load.dtype.itemsize
+        staged = sum(size * (PIPELINE if looped else 1) for (_, looped), size in sizes.items() if size > LEAST_STAGED)
+        fits = 2 * staged <= SHARED_KIB.get(target.capability, min(SHARED_KIB.values())) << 10
+        return PIPELINE if fits or not self.scores else PIPELINE - 1
+
+    def _in_order(self, lanes: list[str]) -> list[str]:
+        """From the slowest axis. Where a mask makes the rows' work unequal, the longest of all the heads go first."""
+        others, rows = [axis for axis in self.part.order[::-1] if axis not in lanes], lanes[0]
+        reductions = [node for node in self.part.accumulations if self.scores & set(node.axes)]
+        live = ranges_of(reductions, min(self.scores - {rows}), ()).live if self.scores else None
+        if live is None or rows not in live.condition.free or self.tilings[rows].loop:
+            return [*others, *lanes]
+        self.tilings[rows] = replace(self.tilings[rows], descending=lengthens(live, rows))
+        few = self._size(axis for axis in others if self.tilings[axis].on_grid) <= MOST_INTERLEAVED
+        return [rows, *others, *lanes[1:]] if few else [*others, *lanes]
+
     def _along_lane(self, axis: str, streams: bool) -> Tiling:
         extent, is_depth = self.extents[axis], any(axis in node.axes for node in self.products)
         in_results = any(axis in node.free for node in self.products)
         # A product that does not vary along the axis would be computed again by each program along it.
         shared = any(axis not in node.free.union(node.axes) for node in self.products)
-        if extent <= (MOST_WHOLE if axis in self.part.bound or shared else 2 * COLUMNS):
-            tile = self._tile(axis, COLUMNS if in_results and axis in self.part.bound else MOST_WHOLE)
+        most = COLUMNS if axis in self.scores else MOST_WHOLE if axis in self.part.bound or shared else 2 * COLUMNS
+        if extent <= most:
+            tile = self._tile(axis, COLUMNS if self._is_between(axis) else MOST_WHOLE)
             if extent <= MOST_UNROLLED * tile and (extent <= tile or self.constraints.shrink <= 0):
                 return Tiling(tile, ceil_divide(extent, tile))
         if axis not in self.part.bound:
-            return Tiling(self._tile(axis, 2 * COLUMNS), loop=True) if shared else self._spread(axis, 2 * COLUMNS)
+            usual = COLUMNS if axis in self.scores else 2 * COLUMNS
+            return Tiling(self._tile(axis, usual), loop=True) if shared else self._spread(axis, usual)
         usual = self._depth_tile(axis, streams) if is_depth and not in_results else COLUMNS
         return Tiling(self._tile(axis, usual), self.constraints.unroll or 1, loop=True)
 
@@ -135,6 +187,9 @@ class _ProductPlanner:
 
     def _along_other(self, axis: str) -> Tiling:
         extent, tile = self.extents[axis], 1
+        if any(self._sums_both(axis, lane) and self._is_between(lane) for lane in self.lanes):
+            # Each trip along it has scores of its own, so copies of the code would share nothing.
+            return Tiling(loop=True)
         if self.part.is_static(axis) and extent <= MOST_UNROLLED and axis in self.part.bound | self.part.cases:
             return Tiling(1, extent)
         if axis not in self.flat:
@@ -163,7 +218,7 @@ class _ProductPlanner:
 
     def _along_rows(self, rows: str, streams: bool) -> Tiling:
         many = self._programs() * self.extents[rows] >= 2 * GROUP_ROWS * LEAST_PROGRAMS * self.processors
-        tiling = self._spread(rows, 2 * GROUP_ROWS if many and not streams else GROUP_ROWS)
+        tiling = self._spread(rows, 2 * GROUP_ROWS if many and not (streams or self.scores) else GROUP_ROWS)
         if rows in self.part.bound and tiling.on_grid and not (self.may_split and self.part.is_static(rows)):
             # Even an empty axis needs a program, to write the result of reducing nothing.
             return Tiling(tiling.tile, programs=RESIDENT_PROGRAMS * self.processors if self.may_split else 1, loop=True)
@@ -190,7 +245,7 @@ class _ProductPlanner:
                 self._share(rows, wanted)
         for axis in looped:
             tiling, forced = self.tilings[axis], self.constraints.strategy == "split"
-            if not tiling.on_grid and (self.may_split or axis not in self.part.bound):
+            if not tiling.on_grid and axis not in self.part.ordered and (self.may_split or axis not in self.part.bound):
                 most = ceil_divide(self.extents[axis], tiling.block) // (1 if forced else LEAST_TRIPS)
                 wanted = self.constraints.programs or max(2 * forced, least // self._programs())
                 if min(most, wanted) > 1 and self.constraints.strategy != "loop":
@@ -198,12 +253,16 @@ class _ProductPlanner:
 
     def plan(self) -> Plan | None:
         part = self.part
-        if not self.products or part.scanned or part.ordered or 0 in self.extents.values() or not self._choose_lanes():
+        unserved = any(node.reducer.ordered and node not in self.products for node in part.accumulations)
+        if not self.products or part.scanned or unserved or 0 in self.extents.values() or not self._choose_lanes():
             return None
         rows, columns = self._rows()
         # With few columns, the time goes to reading the operand that has the rows.
         streams = (
             self.extents[columns] <= COLUMNS and max(map(self.extents.__getitem__, self.products[0].axes)) > COLUMNS
+        )
+        self.scores = next(
+            ({rows, axis} for axis in self.lanes if axis != rows and self._has_scores(rows, axis)), set()
         )
         results = [axis for axis in self.lanes if axis != rows and any(axis in node.free for node in self.products)]
         lanes = [rows, *results, *(axis for axis in self.lanes if axis != rows and axis not in results)]
@@ -215,10 +274,10 @@ class _ProductPlanner:
         self._fill_device(rows, self._least_programs(rows, columns))
         held = self.tilings[rows].tile * self._width(rows)
         warps = min(4, power_below(held // 256)) if held <= 4 * 32 * ACCUMULATORS // 2 else 8
-        order = [*(axis for axis in part.order[::-1] if axis not in lanes), *lanes]
+        order = self._in_order(lanes)
         tilings = tuple((axis, self.tilings[axis]) for axis in order)
         warps = self.constraints.warps or min(warps, max(4, self.tilings[rows].tile // 16))
-        return Plan(tilings, warps, copies=True, cores=PIPELINE, planner="products")
+        return Plan(tilings, warps, copies=True, cores=self._pipeline(), planner="products")
 
 
 def plan_products(part: Part, may_split: bool) -> Plan | None:

@@ -3,6 +3,7 @@
 The sum is taken about a running value, which a reducer carries, and a correction brings in the true one afterwards:
 
     sum(exp(x - m))  =  exp(peak - m) * softmax.total(x)                    if m is at least the maximum of x
+    exp(x - m) @ v   =  exp(peak - m) * softmax.mixed(x, v)                 if, too, a product gives x and v has 16 bits
     sum((x - u)^2)   =  moments.squares(x) + g * (2*excess + count*g)       if u is the mean of x; g = center - u
 
 A form is rewritten only if it is sound in floating point: no two of its terms can cancel, and what leaves the sum
@@ -18,6 +19,7 @@ from braze.dialects.reducers.moments import MOMENTS, excess_about, squares_about
 from braze.dialects.reducers.softmax import SOFTMAX, gaps_about
 from braze.dialects.types import DType
 from braze.passes.nest.nest import Nest, Node, reachable
+from braze.passes.schedule.cores import is_product
 from braze.passes.schedule.stage import Stage, each_whole
 
 # The steps that are followed from a summand to its factors, or from a bound to the maximum in it.
@@ -175,6 +177,58 @@ class _Sum:
             value *= self._wide(share)
         return (value.apply("neg") if negated else value).value
 
+    def _mixed(self, weights: Node, values: Node, steps: int = MOST_STEPS) -> Number | None:
+        """The product with `values` of a power and its factors, or of a sum of such terms."""
+        outside: list[Node] = []
+        inside: list[Node] = []
+        gates: list[Node] = []
+        pending = [weights]
+        for step, node in enumerate(pending):
+            if step < 2 * MOST_STEPS and self._is(node, "mul"):
+                pending += node.args
+            elif step < 2 * MOST_STEPS and self._is(node, "div", "select") and (parts := self._as_product(node)):
+                pending += parts
+            else:
+                (outside if not self._varies(node) else inside if node in self.waiting else gates).append(node)
+        if len(inside) != 1 or len(gates) > 1 or not all(gate.free <= inside[0].free for gate in gates):
+            return None
+        if steps and not gates and self._is(inside[0], "add", "sub"):
+            a, b = (self._mixed(term, values, steps // 2) for term in inside[0].args)
+            value = a and b and a.apply(inside[0].op, b)
+        else:
+            value = self._mixed_power(inside[0], values, gates[0] if gates else self.nest.constant(1, self.dtype))
+        for factor in outside:
+            value = value and value * self._wide(factor)
+        return value
+
+    def _as_product(self, node: Node) -> list[Node]:
+        """A quotient by a value for the whole row, or a choice between a value and 0."""
+        nest, one = self.nest, self.nest.constant(1, self.dtype)
+        if node.op == "div":
+            return [] if self._varies(node.args[1]) else [node.args[0], nest.apply("div", one, node.args[1])]
+        condition, *sides = node.args
+        zeros = [side.op == "constant" and side.value == 0 for side in sides]
+        if zeros.count(True) != 1 or not self._varies(condition):
+            return []
+        ones = (nest.constant(not zero, self.dtype) for zero in zeros)
+        return [sides[zeros[0]], nest.apply("select", condition, *ones)]
+
+    def _mixed_power(self, power: Node, values: Node, gate: Node) -> Number | None:
+        gap = self._gap(power.args[0]) if self._is(power, *SOFTMAX) else None
+        if gap is None or not any(map(is_product, reachable([gap.x]))):
+            return None
+        reducer, inputs = SOFTMAX[power.op], [gap.x, values, self._wide(gate).value]
+        state = Partial(lambda name: Number(self.nest, self.nest.state(reducer, name, inputs, self.axes)))
+        return state["mixed"] * self._at_peak(gap, state).apply(power.op)
+
+    def multiplied(self, first: Node, second: Node) -> Node | None:
+        """One operand may then be rounded before it is normalised."""
+        weights, values = (first, second) if first in self.waiting else (second, first)
+        if weights.op != "convert" or weights.dtype.bits != 16 or values in self.waiting:
+            return None
+        value = self._mixed(weights.args[0], values)
+        return value and value.value
+
     def corrected(self, summand: Node) -> Node | None:
         if summand not in self.waiting or not self._varies(summand):
             return None
@@ -187,9 +241,10 @@ def in_one_pass(nest: Nest, stores: list[Node], in_pieces: Container[str]) -> li
 
     def rewrite(node: Node) -> Node:
         summed = (node.op, node.kind) == ("reduce", "sum") and node.dtype.is_float
-        if summed and any(axis in in_pieces for axis in node.axes):
-            return _Sum(nest, node, totals).corrected(node.args[0]) or node
-        return node
+        if not (summed or is_product(node)) or not any(axis in in_pieces for axis in node.axes):
+            return node
+        own = _Sum(nest, node, totals)
+        return (own.corrected(*node.args) if summed else own.multiplied(*node.args)) or node
 
     return nest.copy(stores, replace=rewrite)
 
