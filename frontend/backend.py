@@ -9,6 +9,8 @@ from unittest import mock
 import torch
 from torch.fx import GraphModule
 
+from braze.frontend.attention import prepare_attention
+from braze.frontend.attention.sdpa import write_out_attention
 from braze.frontend.autograd import aliases, transforms
 from braze.frontend.autograd.partition import partition
 from braze.frontend.chunks.wide_products import chunk_wide_products
@@ -91,6 +93,7 @@ def _trace(
     drop_constant_masks(graph)
     keep_written_layouts(graph)
     inline_regions(graph)
+    write_out_attention(graph, chosen)
     cache = cache_for(chosen, open_reports())
     cache = cache if cache and bundle is None and not aot_cache.obstacle(graph, example_inputs) else None
     if recorder.current:
@@ -131,6 +134,7 @@ def _partition(options: Options, joint: GraphModule, inputs: Any, **settings: An
 
 def _compile(options: Options, bundle: Bundle | None, kind: str, graph: GraphModule, _: Sequence[Any]) -> CompiledGraph:
     if kind == "inference":
+        prepare_attention(graph, options)
         chunk_wide_products(graph, options, trains=False)
     delay_waits(graph.graph)
     if kind == "forward":

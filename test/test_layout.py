@@ -20,13 +20,14 @@ TOP = ("api", "dialects", "passes", "runtime", "frontend", "tools")
 LAYERS = {
     ".": "dialects < passes < runtime < frontend < api < tools",
     "dialects": "algebra reducers < ops < mlir",
-    "passes": "tensor nest lower < schedule < fusion host < pipeline variants",
+    "passes": "tensor nest lower < schedule < fusion host < masks < pipeline variants",
     "passes/lower": "common < ttir llvm",
     "passes/schedule": "gpu cpu < rewrites emit < search < staged < steps",
     "runtime": "compat cache < signatures devices < kernels < host < replay marked < executor",
     "runtime/devices": "interface < cuda cpu simulator < placement",
     "runtime/devices/simulator": "formats < checks < interpreter < launcher",
-    "frontend": "compat < fx < importer < chunks flex < tracing autograd report verify < compiled < saved < backend",
+    "frontend": "compat < fx < importer < chunks < attention < flex < tracing autograd report verify < compiled < saved"
+    " < backend",
     "frontend/importer": "builder registry < rules < statistics < graph",
     "tools": "bench fuzz opinfo opt < codegen < cli",
     "tools/bench": "workloads < worker",

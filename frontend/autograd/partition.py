@@ -10,6 +10,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from braze.dialects.ops.callees import callee
+from braze.frontend.attention import prepare_attention
 from braze.frontend.autograd import aliases
 from braze.frontend.autograd.compared_sums import find_ties, order_compared_sums
 from braze.frontend.autograd.index_fill import mask_filled_slices
@@ -74,6 +75,7 @@ def _draws_again(forward: Graph, backward: Graph) -> bool:
 def partition(options: Options, joint: GraphModule, inputs: Any, **settings: Any) -> tuple[GraphModule, GraphModule]:
     drop_block_lists(joint, options)
     mask_filled_slices(joint.graph)
+    prepare_attention(joint, options)
     split_statistics(joint.graph)
     _merge_equal_nodes(joint.graph)
     recompute_large_reductions(joint.graph)

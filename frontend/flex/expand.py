@@ -43,14 +43,14 @@ def _like(x: torch.Tensor | None, example: torch.Tensor) -> torch.Tensor:
     return x.permute(order).contiguous().permute([order.index(dim) for dim in range(x.dim())]).clone()
 
 
-def _trace(module: GraphModule, call: Node, inputs: list[Node]) -> GraphModule | None:
+def _trace(module: GraphModule, call: Node, inputs: list[Node], options: Options) -> GraphModule | None:
     """It returns a tensor for each of the call's `_items`. None if generated code could not compute all of it."""
 
     def formula(*values: Any) -> list[torch.Tensor]:
         given = dict(zip(inputs, values, strict=True))
         given |= {node: module.get_submodule(str(node.target)) for node in call.all_input_nodes if node not in given}
         args = map_arg(call.args, given.__getitem__)
-        results, picked = _FORMULAS[call.target](*args), []
+        results, picked = _FORMULAS[call.target](*args, options=options), []
         for item, (first, *rest) in _items(call):
             picked.append(_like(results[first][rest[0]] if rest else results[first], item.meta["val"]))
         return picked
@@ -129,7 +129,7 @@ def expand_flex_attention(module: GraphModule, options: Options) -> None:
         operands = examples(call.args[:3])
         if {x.dtype for x in operands} in _DTYPES and all(internals.size_hint(x.numel()) for x in operands):
             inputs = [node for node in call.all_input_nodes if not _holds_graph(module, node)]
-            if traced := _trace(module, call, inputs):
+            if traced := _trace(module, call, inputs, options):
                 _splice(module, call, inputs, traced)
                 module.delete_all_unused_submodules()
         module.recompile()

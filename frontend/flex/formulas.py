@@ -11,8 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from braze.frontend.attention.product import is_unstored, scores_of
 from braze.frontend.importer.rules import RULES, Rule, activations
 from braze.runtime.host.wide_product import wide_bmm
+from braze.runtime.options import Options
 
 Mod = Callable[..., Any]
 
@@ -32,7 +34,8 @@ def _wide(x: Tensor) -> Tensor:
 class SharedKeys:
     """Queries that share keys, in a group of heads or across the batch, are more rows of one matrix."""
 
-    def __init__(self, query: Tensor, key: Tensor) -> None:
+    def __init__(self, query: Tensor, key: Tensor, options: Options) -> None:
+        self.is_unstored = is_unstored(query, key.mT, options)
         (self.batch, self.heads, self.length), (key_batch, key_heads) = query.shape[:3], key.shape[:2]
         self.matrices, self.across_batch = key_batch * key_heads, bool(key_batch != self.batch)
         self.sharing = (self.batch if self.across_batch else 1, self.heads // key_heads * self.length)
@@ -48,10 +51,14 @@ class SharedKeys:
             x = x.unflatten(1, self.sharing).transpose(0, 1)
         return x.reshape(self.batch, self.heads, self.length, x.shape[-1])
 
-    def times(self, x: Tensor, keys: Tensor) -> Tensor:
-        """`x @ keys`, in at least f32."""
-        multiply = wide_bmm if x.element_size() == 2 else torch.bmm
-        return self.unfold(multiply(self.fold(x), keys.flatten(0, 1)))
+    def scores(self, x: Tensor, keys: Tensor) -> Tensor:
+        """`x @ keys.mT`, in at least f32."""
+        multiply = scores_of if self.is_unstored else wide_bmm if x.element_size() == 2 else torch.bmm
+        return self.unfold(multiply(self.fold(x), keys.mT.flatten(0, 1)))
+
+    def per_query(self, weights: Tensor, keys: Tensor) -> Tensor:
+        """`weights @ keys`."""
+        return self.unfold(torch.bmm(self.fold(weights), keys.flatten(0, 1)))
 
     def per_key(self, weights: Tensor, x: Tensor) -> Tensor:
         """`weights.mT @ x`, summed over the queries that share a key."""
@@ -96,13 +103,15 @@ def attend(
     _kernel_options: Any,
     score_captured: Sequence[Any] = (),
     mask_captured: Sequence[Any] = (),
+    *,
+    options: Options,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    shared = SharedKeys(query, key)
-    scores = shared.times(query, key.mT) * scale
+    shared = SharedKeys(query, key, options)
+    scores = shared.scores(query, key) * scale
     scores = _modified(scores, _visible(scores, block_mask[-1], mask_captured), score_mod, score_captured)
     weights, share, log_sum, peak = _softmax(scores)
-    out = shared.times(weights.to(value.dtype), value) * share
-    return out.to(query.dtype), log_sum.squeeze(-1) / LN2, peak.squeeze(-1) / LN2
+    out = shared.per_query((weights * share).to(value.dtype), value)
+    return out, log_sum.squeeze(-1) / LN2, peak.squeeze(-1) / LN2
 
 
 def attend_backward(
@@ -120,20 +129,22 @@ def attend_backward(
     _kernel_options: Any,
     score_captured: Sequence[Any] = (),
     mask_captured: Sequence[Any] = (),
+    *,
+    options: Options,
 ) -> tuple[Tensor, Tensor, Tensor, list[Tensor | None]]:
-    shared = SharedKeys(query, key)
-    scores = shared.times(query, key.mT) * scale
+    shared = SharedKeys(query, key, options)
+    scores = shared.scores(query, key) * scale
     visible = _visible(scores, block_mask[-1], mask_captured)
     modified = _modified(scores, visible, score_mod, score_captured)
     # torch traces the log-sum as f32, which is too coarse for f64.
     origin = log_sum.unsqueeze(-1) * LN2 if log_sum.dtype == scores.dtype else _softmax(modified)[2]
-    weights = quick_exp(modified - torch.where(origin == -math.inf, math.inf, origin))
+    weights = quick_exp(modified - origin.clamp_min(torch.finfo(origin.dtype).min))
 
     grad_out = torch.zeros_like(out) if grad_out is None else grad_out
     # A row's mean of the weights' gradients, under those weights, follows from the saved result.
     mean = (_wide(out) * _wide(grad_out)).sum(-1)
     mean = mean if grad_log_sum is None else mean - grad_log_sum / LN2
-    grad_modified = weights * (shared.times(grad_out, value.mT) - mean.unsqueeze(-1))
+    grad_modified = weights * (shared.scores(grad_out, value) - mean.unsqueeze(-1))
 
     def pull_back(b: Tensor, h: Tensor, i: Tensor, j: Tensor, score: Tensor, grad: Tensor) -> Any:
         grad_score, _, _, _, _, *others = joint(score, b, h, i, j, grad, *score_captured)
@@ -142,7 +153,7 @@ def attend_backward(
     grad_scores, found = _at_each_score(pull_back, scores, scores, grad_modified, out_dims=(0, None))
     grad_scores = torch.where(visible, _wide(grad_scores) * scale, 0).to(query.dtype)
     return (
-        shared.times(grad_scores, key).to(query.dtype),
+        shared.per_query(grad_scores, key),
         shared.per_key(grad_scores, query).view(key.shape),
         shared.per_key(weights.to(query.dtype), grad_out).view(value.shape),
         [found.get(at) for at in range(len(score_captured))],

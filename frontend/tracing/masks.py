@@ -12,12 +12,12 @@ import torch
 import torch.nn.functional as F
 from torch.fx import GraphModule, Interpreter, Node
 
+from braze.frontend.attention.sdpa import arguments_of
 from braze.frontend.compat import internals
 from braze.frontend.fx import call_kinds
 from braze.frontend.fx.traced import ancestry
 from braze.frontend.tracing.dynamo_nodes import only_reads, outside_autocast
 
-PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 MOST_ELEMENTS = 1 << 28
 
 
@@ -94,7 +94,7 @@ def drop_constant_masks(graph: GraphModule) -> None:
             constants.add(node)
         if node.target is not F.scaled_dot_product_attention:
             continue
-        given = {**dict(zip(PARAMETERS, node.args, strict=False)), **node.kwargs}
+        given = arguments_of(node)
         mask = given.get("attn_mask")
         if mask not in constants or given.get("is_causal") or mask.meta["example_value"].requires_grad:
             continue

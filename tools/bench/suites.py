@@ -32,6 +32,18 @@ SUITES = {
     "attention": Suite(
         "device time of attention written out by hand", "device_us", backends=("inductor", "expert", "braze")
     ),
+    "attention-models": Suite(
+        "wall time of training with attention written out, and with SDPA; needs transformers",
+        "wall_us",
+        module="attention_models",
+        backends=("expert", "braze"),
+    ),
+    "attention-variants": Suite(
+        "device time of more spellings and shapes of attention",
+        "device_us",
+        module="attention_variants",
+        backends=("expert", "braze"),
+    ),
     "cpu": Suite("wall time and first compile of `kernels`, small, on the CPU", "wall_us", True, "cpu", "kernels"),
     "decode": Suite(
         "wall time of one token of a language model",

@@ -162,7 +162,7 @@ def test_the_library_keeps_large_products_and_those_it_is_asked_to(shapes, produ
 @pytest.mark.parametrize("weights", [lambda s, bias: (s + bias).sigmoid(), lambda s, _: s.softmax(-1)])
 def test_products_round_a_saved_result_stay_with_the_library(weights, device, monkeypatch):
     monkeypatch.setattr(shallow_products, "LEAST_CALLED_BYTES", 0)
-    args = [x.requires_grad_() for x in whole(*[(2, 128, 8)] * 3, (128, 128), device=device)]
+    args = [x.requires_grad_() for x in whole(*[(2, 128, 8)] * 3, (128, 128), device=device, dtype=torch.float32)]
     with braze.explain() as report:
         compile_afresh(lambda q, k, v, bias: weights(q @ k.mT, bias) @ v, products="auto")(*args).sum().backward()
     assert [who(graph) for graph in report.graphs] == [["library"] * 2, ["library"] * 4]
