@@ -148,7 +148,7 @@ def _verify_body(ops: list[Op], declared: frozenset[str], axes: frozenset[str], 
     for op in ops:
         nested = op.name.startswith("loop.") and op.name not in (*_KERNEL_FRAME, "loop.part")
         allowed = scheduled if op.name in _SCHEDULED_OPS else nested or op.name in _SCALAR_OPS
-        require(op, allowed, "cannot stand here in a kernel")
+        require(op, allowed and not (scheduled and op.name == "braze.known"), "cannot stand here in a kernel")
         require(op, all(isinstance(result.type, DType) for result in op.results), "must return a number in a kernel")
         checks = {value.op.attrs["name"] for value in op.operands if value.op and value.op.name == "loop.check"}
         _require_declared(op, named_symbols(op.attrs) - checks, declared)

@@ -52,7 +52,6 @@ class PartLowering:
         self._rules: dict[str, Callable[[Op], Tile | None]] = {
             "braze.constant": lambda op: ops.constant(op.attrs["value"], op.result.dtype),
             "braze.convert": self._convert,
-            "braze.known": lambda op: self._values[op.operands[2]],
             "braze.bitcast": lambda op: ops.bitcast(self._values[op.operands[0]], op.result.dtype),
             "loop.index": lambda op: self._indices.value(op.attrs["value"]),
             "loop.test": lambda op: self._mask(op) or ops.constant(1, DType.BOOL),

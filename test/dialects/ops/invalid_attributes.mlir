@@ -383,3 +383,50 @@ func.func private @k() -> tensor<8xf32> attributes {loop.device = "cpu"} {
   %y = "loop.output"() : () -> tensor<8xf32>
   return %y : tensor<8xf32>
 }
+
+// -----
+
+func.func @main() {
+  return
+}
+func.func private @k(%x: tensor<8xi64>) attributes {loop.axes = {i = 8}} {
+  %v = "loop.load"(%x) {index = "i"} : (tensor<8xi64>) -> i64
+  // expected-error @+1 {{can clamp only once it is scheduled}}
+  %c = "loop.check"(%v) {name = "v0", size = 8, clamp = true} : (i64) -> i64
+  return
+}
+
+// -----
+
+func.func @main() {
+  return
+}
+func.func private @k(%x: tensor<8xi32>) {
+  "loop.grid"() ({
+    "loop.part"() ({
+      %from = "loop.index"() {value = 0} : () -> i32
+      %to = "loop.load"(%x) {index = 0} : (tensor<8xi32>) -> i32
+      %step = "loop.index"() {value = 1} : () -> i32
+      // expected-error @+1 {{to one that is not data or has 'loop.most'}}
+      scf.for %t = %from to %to step %step : i32 {
+      } {loop.counter = "t", loop.carried = []}
+    }) {programs = 2, lanes = {l = 4}, order = ["l"]} : () -> ()
+  }) {programs = 2, warps = 1} : () -> ()
+  return
+}
+
+// -----
+
+func.func @main() {
+  return
+}
+func.func private @k(%x: tensor<8xi1>) {
+  "loop.grid"() ({
+    "loop.part"() ({
+      %v = "loop.load"(%x) {index = 0} : (tensor<8xi1>) -> i1
+      // expected-error @+1 {{cannot stand here in a kernel}}
+      %k = "braze.known"(%v, %v, %v) : (i1, i1, i1) -> i1
+    }) {programs = 2, lanes = {l = 4}, order = ["l"]} : () -> ()
+  }) {programs = 2, warps = 1} : () -> ()
+  return
+}

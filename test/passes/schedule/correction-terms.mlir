@@ -130,3 +130,40 @@ func.func @rounded(%x: !t) -> !r {
   %s = "braze.reduce"(%e) {kind = "sum", dims = [1]} : (!t) -> !r
   return %s : !r
 }
+
+// -----
+
+// CHECK-LABEL: func.func @attention
+// CHECK: state = "mixed"
+!q = tensor<8x512x64xbf16>
+!k = tensor<8x64x512xbf16>
+!s = tensor<8x512x512xf32>
+!r = tensor<8x512x1xf32>
+!p = tensor<8x512x512xbf16>
+func.func @attention(%q: !q, %k: !k, %v: !q) -> !q {
+  %s = "braze.contract"(%q, %k) {scores = true} : (!q, !k) -> !s
+  %m = "braze.reduce"(%s) {kind = "max", dims = [2]} : (!s) -> !r
+  %d = "braze.sub"(%s, %m) : (!s, !r) -> !s
+  %e = "braze.exp"(%d) : (!s) -> !s
+  %p = "braze.convert"(%e) : (!s) -> !p
+  %o = "braze.contract"(%p, %v) : (!p, !q) -> !q
+  return %o : !q
+}
+
+// -----
+
+// A sum of f32 values could leave the range before it is normalised.
+// CHECK-LABEL: func.func @wide_values
+// CHECK-NOT: state =
+!q = tensor<8x512x64xf32>
+!k = tensor<8x64x512xf32>
+!s = tensor<8x512x512xf32>
+!r = tensor<8x512x1xf32>
+func.func @wide_values(%q: !q, %k: !k, %v: !q) -> !q {
+  %s = "braze.contract"(%q, %k) {scores = true} : (!q, !k) -> !s
+  %m = "braze.reduce"(%s) {kind = "max", dims = [2]} : (!s) -> !r
+  %d = "braze.sub"(%s, %m) : (!s, !r) -> !s
+  %e = "braze.exp"(%d) : (!s) -> !s
+  %o = "braze.contract"(%e, %v) : (!s, !q) -> !q
+  return %o : !q
+}

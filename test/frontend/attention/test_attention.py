@@ -1,0 +1,177 @@
+"""Attention in several spellings: what it launches and stores, what it skips, and how near to float64 it is."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import compile_afresh
+
+import braze
+from braze.frontend.attention.dropout import kept_by
+
+BF16 = torch.bfloat16
+LOWEST = torch.finfo(BF16).min
+# Three whole blocks and part of a fourth.
+LENGTH = 200
+
+
+def qkv(device, heads=2, length=LENGTH, width=16, dtype=BF16, groups=1):
+    return [torch.randn(1, heads // n, length, width, device=device, dtype=dtype) for n in (1, groups, groups)]
+
+
+def distances(q):
+    at = torch.arange(q.shape[2], device=q.device)
+    return at[:, None] - at
+
+
+def results(f, args, trains):
+    args = [x.detach().requires_grad_(trains and x.is_floating_point()) for x in args]
+    out = f(*args)
+    if not trains:
+        return [out]
+    upstream = torch.randn(out.shape, generator=torch.Generator().manual_seed(0)).to(BF16).to(out)
+    return [out.detach(), *torch.autograd.grad(out, [x for x in args if x.requires_grad], upstream)]
+
+
+def near_float64(f, *args, trains=True, **options):
+    """No further from it than twice eager is, with NaN where eager has it. Returns the graphs."""
+    with braze.explain() as report:
+        got = results(compile_afresh(f, **options), args, trains)
+    exact = results(f, [x.double() if x.is_floating_point() else x for x in args], trains)
+    for ours, eager, true in zip(got, results(f, args, trains), exact, strict=True):
+        assert torch.equal(ours.isnan(), eager.isnan())
+        assert (ours - true).nan_to_num().norm() <= 2 * (eager - true).nan_to_num().norm()
+    return report.graphs
+
+
+def stores_no_scores(graphs, heads=2):
+    return all(graph.peak_bytes < heads * LENGTH * LENGTH * 2 and not graph.library_calls for graph in graphs)
+
+
+def test_a_window_over_repeated_keys_is_one_kernel_and_its_gradients_two(device):
+    def f(q, k, v):
+        k, v = (x.repeat_interleave(2, 1) for x in (k, v))
+        far = (distances(q) < 0) | (distances(q) >= 64)
+        return (q @ k.mT / 4).masked_fill(far, -math.inf).softmax(-1) @ v
+
+    graphs = near_float64(f, *qkv(device, groups=2))
+    assert [graph.launches for graph in graphs] == [1, 2] and stores_no_scores(graphs)
+
+
+MASKED = {
+    "filled": lambda s, shown, _: s.masked_fill(~shown, -math.inf).softmax(-1),
+    "stored": lambda s, _, given: (s + given).softmax(-1),
+    "lowest": lambda s, shown, _: (s + (1 - shown.to(s.dtype)) * LOWEST).float().softmax(-1).to(s.dtype),
+    "sigmoid": lambda s, shown, _: torch.where(shown, s, -math.inf).sigmoid(),
+    "unnormalised": lambda s, *_: s.tril(),
+}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.sweep] * (name != "stored")) for name in MASKED]
+)
+def test_hidden_blocks_are_not_read(name, device):
+    def f(q, k, v, given):
+        return MASKED[name](q @ k.mT / 4, distances(q) >= 0, given) @ v
+
+    q, k, v = qkv(device)
+    given = torch.zeros(LENGTH, LENGTH, device=device, dtype=BF16).masked_fill(distances(q) < 0, LOWEST)
+    spoilt = v.index_fill(2, torch.arange(128, LENGTH, device=device), math.nan)
+    compiled = compile_afresh(f)
+    torch.testing.assert_close(compiled(q, k, v, given), f(q, k, v, given), atol=0.1, rtol=0.02)
+    assert torch.equal(compiled(q, k, spoilt, given)[:, :, :128], compiled(q, k, v, given)[:, :, :128])
+
+
+@pytest.mark.parametrize("fill", [pytest.param(-math.inf, marks=pytest.mark.sweep), LOWEST])
+def test_rows_with_no_visible_key_are_as_in_eager(fill, device):
+    def f(q, k, v, padding):
+        return (q @ k.mT / 4).masked_fill(distances(q) < 0, fill).masked_fill(padding, fill).softmax(-1) @ v
+
+    assert stores_no_scores(near_float64(f, *qkv(device), torch.arange(LENGTH, device=device) < 70))
+
+
+@pytest.mark.sweep
+def test_a_finite_mask_is_not_skipped_beside_a_bias_that_may_outweigh_it(device):
+    def f(q, k, v, bias):
+        return (q @ k.mT + bias).masked_fill(distances(q) < 0, LOWEST).softmax(-1) @ v
+
+    near_float64(f, *qkv(device), torch.full((1, 2, LENGTH, LENGTH), LOWEST, device=device, dtype=BF16), trains=False)
+
+
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.sweep)])
+def test_sdpa_with_a_mask_joins_the_nest(dynamic, device):
+    def f(q, k, v, document):
+        shown = (document[:, None] == document) & (distances(q) >= 0)
+        return F.scaled_dot_product_attention(q, k, v, shown, enable_gqa=True)
+
+    document = torch.arange(LENGTH, device=device) // 150
+    assert stores_no_scores(near_float64(f, *qkv(device, groups=2), document, trains=dynamic, dynamic=dynamic))
+
+
+def test_sdpa_stays_a_call_where_the_library_is_quicker(device):
+    with braze.explain() as report:
+        compile_afresh(lambda *x: F.scaled_dot_product_attention(*x, is_causal=True))(*qkv(device))
+    assert (report.graphs[0].launches, len(report.graphs[0].library_calls)) == (0, 1)
+
+
+def two_softmaxes(q, k, v):
+    first, second = (q @ k.mT / 4).softmax(-1).chunk(2, dim=1)
+    return (first - 0.2 * second) @ v[:, :1]
+
+
+def sinks(q, k, v):
+    scores = q @ k.mT / 4
+    return torch.cat([scores, q[:, :, :1, :1].expand(-1, -1, LENGTH, 1)], -1).softmax(-1)[..., :-1] @ v
+
+
+def by_hand(q, k, v):
+    scores = torch.einsum("bhid,bhjd->bhij", q, k) * 64
+    powers = (scores - scores.amax(-1, keepdim=True).detach()).exp()
+    return torch.einsum("bhij,bhjd->bhid", powers / powers.sum(-1, keepdim=True), v)
+
+
+@pytest.mark.parametrize("trains", [False, pytest.param(True, marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("f", [two_softmaxes, sinks, pytest.param(by_hand, marks=pytest.mark.sweep)])
+def test_other_work_between_the_products(f, trains, device):
+    graphs = near_float64(f, *qkv(device), trains=trains)
+    assert stores_no_scores(graphs) and (trains or graphs[0].launches == 1)
+
+
+@pytest.mark.sweep
+def test_a_gradient_that_the_user_changed_is_not_taken_from_the_result(device):
+    class Doubled(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: x.clone())
+        backward = staticmethod(lambda _, grad: 2 * grad)
+
+    near_float64(lambda q, k, v: Doubled.apply((q @ k.mT / 4).softmax(-1)) @ v, *qkv(device))
+
+
+@pytest.mark.sweep
+@pytest.mark.usefixtures("each_target")
+def test_huge_scores_in_f32_have_the_same_bits_in_every_kernel(device):
+    q, k, v = qkv(device, dtype=torch.float32)
+    f = compile_afresh(lambda q, k, v: (q @ k.mT).softmax(-1) @ v, products="fused")
+    with braze.explain() as report:
+        out, _, _, grad_v = results(f, [q * 1e4, k * 1e4, v], trains=True)
+    chosen = F.one_hot((q.double() @ k.double().mT).argmax(-1), LENGTH).float()
+    want, want_grad_v = results(lambda v: chosen @ v, [v], trains=True)
+    torch.testing.assert_close((out, grad_v), (want, want_grad_v))
+    assert not any(graph.library_calls for graph in report.graphs)
+
+
+def test_the_gradient_drops_the_weights_that_the_result_did(device):
+    q, k, _ = qkv(device, length=32)
+    eye = torch.eye(32, device=device, dtype=BF16).repeat(1, 2, 1, 1).requires_grad_()
+    weights = compile_afresh(lambda q, k, v: F.dropout((q @ k.mT / 4).softmax(-1), 0.25) @ v)(q, k, eye)
+    (grad,) = torch.autograd.grad(weights, eye, eye.detach())
+    assert torch.equal(grad.mT == 0, weights == 0) and 0.2 < (weights == 0).float().mean() < 0.3
+
+
+def test_dropped_scores_are_independent_of_their_neighbours():
+    generator = torch.Generator().manual_seed(0)
+    rows, columns = torch.randint(-(2**31), 2**31, (2, 2048), generator=generator, dtype=torch.int32)
+    signs = kept_by(rows[:, None], columns, 2**31).float() * 2 - 1
+    pairs = signs[1:] * signs[:-1]
+    for terms in (signs, pairs, signs[:, 1:] * signs[:, :-1], pairs[:, 1:] * pairs[:, :-1]):
+        assert terms.mean().abs() < 4 / 2048
