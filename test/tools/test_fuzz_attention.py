@@ -1,5 +1,6 @@
 """`braze fuzz --attention` makes variants that eager runs, and its judge tells rounding from faults."""
 
+import dataclasses
 import math
 
 import pytest
@@ -88,13 +89,15 @@ def test_a_hidden_nan_may_be_skipped_but_not_spread():
 
 def test_two_runs_must_have_the_same_bits():
     first, second = (observe(f, operands(torch.float32), SETTINGS) for f in (causal, lambda *x: causal(*x, 0, -16)))
-    compare_runs(first, first)
+    compare_runs(first, first, causal, operands(torch.float32), SETTINGS)
     with pytest.raises(Disagreement, match="second run"):
-        compare_runs(first, second)
+        compare_runs(first, second, causal, operands(torch.float32), SETTINGS)
 
 
-def test_dropout_is_judged_with_the_mask_that_was_drawn():
+@pytest.mark.parametrize(("dtype", "simulate"), [(torch.float32, None), (torch.bfloat16, "sm_90")])
+def test_dropout_is_judged_with_the_mask_that_was_drawn(dtype, simulate):
     def f(q, k, v):
         return [F.dropout((q @ k.mT).softmax(-1), 0.25) @ v]
 
-    assert check(f, operands(torch.float32), SETTINGS) == "passed"
+    settings = dataclasses.replace(SETTINGS, simulate=simulate, skip_triton=True, products="fused")
+    assert check(f, operands(dtype), settings) == "passed"

@@ -139,7 +139,7 @@ def _compare(f: Function, compiler: Callable[..., Any], calls: list[list[Input]]
         want, got = observe(f, specs, settings), observe(compiled, specs, settings)
         if settings.attention:
             compare_errors(got, f, specs, settings, lambda other: torch.compile(other, backend=compiler, dynamic=False))
-            compare_runs(got, observe(compiled, specs, settings))
+            compare_runs(got, observe(compiled, specs, settings), f, specs, settings)
         else:
             compare_values(got, want, f, specs, settings)
         compare_forms(got, want)

@@ -36,7 +36,8 @@ class Input:
     """`order` lists the dimensions from outermost in memory, and `step` and `gap` space out elements and rows.
 
     Inputs with the same `memory` overlap. It also seeds their values, unless they are those of the memory `like` with
-    `jitter` times their own added. Floats are then moved by `shift`, and multiplied by `scale`.
+    `jitter` times their own added. Floats are then moved by `shift`, and multiplied by `scale`. The program
+    reads a `gathered` input at computed indices.
     """
 
     memory: int
@@ -52,6 +53,7 @@ class Input:
     jitter: float = 0
     shift: float = 0
     scale: float = 1
+    gathered: bool = False
 
     __repr__ = _terse
 

@@ -8,12 +8,15 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from braze.frontend.attention.dropout import kept_by
+from braze.frontend.importer.rules.random import WORD
 from braze.tools.fuzz.compare import MARGIN, Disagreement, Function, Outcome, distance, identical, observe
 from braze.tools.fuzz.program import Input, Settings
 
@@ -22,27 +25,47 @@ NEIGHBOURS = 24
 JITTER = 0.01
 
 Tensors = dict[str, Tensor]
+Compile = Callable[[Function], Function]
 
 
 def seeded(f: Function) -> Function:
-    def call(*arguments: Tensor) -> object:
+    def call(*arguments: Tensor) -> Any:
         with torch.random.fork_rng([arguments[0].device] if arguments[0].is_cuda else []):
             torch.manual_seed(0)
             return f(*arguments)
 
-    return call  # type: ignore[return-value]
+    return call
 
 
-def _with_masks_of(compile: Callable[[Function], Function], f: Function) -> Function:
-    """`f`, whose one dropout has the mask that compiled code draws. That depends only on the seed and the shape."""
-    real = F.dropout
+def _by_elements(x: Tensor, p: float) -> list[Tensor]:
+    return [torch.dropout(x, p, True) != 0]
+
+
+def _by_rows_and_columns(x: Tensor, p: float) -> list[Tensor]:
+    return [torch.randint_like(line, -WORD // 2, WORD // 2, dtype=torch.int32) for line in (x[..., :1], x[..., :1, :])]
+
+
+def _with_drawn_mask(got: Tensors, f: Function, specs: list[Input], settings: Settings, compile: Compile) -> Function:
+    """`f`, whose one dropout has the mask that compiled code draws for the seed and the shape.
+
+    There are two ways to draw it, and the one that gives results nearer to `got` was taken.
+    """
+    if "dropout" not in f.__code__.co_names:
+        return f
 
     @functools.cache
-    def kept(shape: torch.Size, p: float, device: torch.device) -> Tensor:
-        with mock.patch.object(F, "dropout", real):
-            return seeded(compile(lambda x: [F.dropout(x, p)]))(torch.ones(shape, device=device))[0] != 0
+    def kept(draw: Any, shape: torch.Size, p: float) -> Tensor:
+        drawn = seeded(compile(lambda x: draw(x, p)))(torch.ones(shape, device=settings.device))
+        return drawn[0] if draw is _by_elements else kept_by(drawn[0], drawn[1], round((1 - p) * WORD))
 
-    return mock.patch.object(F, "dropout", lambda x, p: x * kept(x.shape, p, x.device) / (1 - p))(f)
+    def masked(draw: Any) -> Function:
+        return mock.patch.object(F, "dropout", lambda x, p: x * kept(draw, x.shape, p) / (1 - p))(f)
+
+    def gap(other: Function) -> float:
+        theirs = observe(other, specs, settings).tensors
+        return sum(float(distance(x, theirs[name]).nan_to_num(0, 0).sum()) for name, x in got.items())
+
+    return min(map(masked, (_by_elements, _by_rows_and_columns)), key=gap)
 
 
 def _unspoilt(specs: list[Input]) -> list[Input]:
@@ -80,13 +103,12 @@ def _check_special(name: str, got: Tensor, want: Tensor, true: Tensor) -> None:
         raise Disagreement("finite values" if got[_place(wrong)].isfinite() else "NaN or infinity", detail)
 
 
-def compare_errors(
-    outcome: Outcome, f: Function, specs: list[Input], settings: Settings, compile: Callable[[Function], Function]
-) -> None:
+def compare_errors(outcome: Outcome, f: Function, specs: list[Input], settings: Settings, compile: Compile) -> None:
     """A hidden key or value that is NaN or infinite may spoil the results that it spoils in eager, or leave them as
     they would be without it: the library's kernels skip hidden blocks too.
     """
-    f, got = _with_masks_of(compile, f), dict(outcome.tensors)
+    got = dict(outcome.tensors)
+    f = _with_drawn_mask(got, f, specs, settings, compile)
     want, true = _both(f, specs, settings)
     for name in want:
         if name not in got or got[name].shape != want[name].shape:
@@ -115,9 +137,18 @@ def compare_errors(
     raise Disagreement("values", f"{name} is {figures.format(*ours[name].tolist(), *eagers[name].tolist())}. {values}")
 
 
-def compare_runs(first: Outcome, second: Outcome) -> None:
-    for name, tensor in first.tensors.items():
-        if not (same := identical(tensor, second.tensors[name], signed=True)).all():
-            raise Disagreement(
-                "bits in a second run", f"{name}: {int((~same).sum())} of {same.numel()} elements differ"
-            )
+def _differences(first: Outcome, second: Outcome) -> dict[str, int]:
+    counts = {name: int((~identical(x, second.tensors[name], signed=True)).sum()) for name, x in first.tensors.items()}
+    return {name: count for name, count in counts.items() if count}
+
+
+def compare_runs(first: Outcome, second: Outcome, f: Function, specs: list[Input], settings: Settings) -> None:
+    """On a GPU, atomics add up the gradient of a gathered table, and those of some of the library's attention."""
+    differ = _differences(first, second)
+    if differ and settings.device == "cuda":
+        eager, *others = (observe(seeded(f), specs, settings) for _ in range(NEIGHBOURS))
+        varying = {name for other in others for name in _differences(eager, other)}
+        varying |= {f"gradient {at}" for at, spec in enumerate(specs) if spec.gathered}
+        differ = {name: count for name, count in differ.items() if name not in varying}
+    for name, count in differ.items():
+        raise Disagreement("bits in a second run", f"{name}: {count} of {first.tensors[name].numel()} elements differ")

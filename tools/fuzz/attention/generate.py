@@ -82,7 +82,7 @@ class VariantBuilder:
         if kind == "lowest":
             return self.code(templates.LOWEST)
         if kind == "distances":
-            return self.input([sizes["h"], 33])
+            return self.input([sizes["h"], 33], gathered=True)
         if kind in ("b", "h", "i", "j"):
             return self.code(templates.INDICES[kind])
         # A table over the axes that its field names. Over some of them, if it names none.
