@@ -175,8 +175,6 @@ def _reduce(op: Op) -> None:
     if state := op.attrs.get("state"):
         count = reducer.states[state].inputs
         others = (DType.I32, DType.I64) if reducer.positional else (given[0],)
-        if reducer.states[state].factor and len(given) > 1:
-            given[1] = given[1].wide
         fits = len(given) == count and all(dtype in others for dtype in given[1:])
         require(op, fits, f"takes {count} inputs for '{state}': positions as i32 or i64, and the rest of one type")
     else:

@@ -5,7 +5,7 @@
 | `total` | `exp(d)` |
 | `moment` | `exp(d) * d` |
 | `weighted` | `exp(d) * w` |
-| `mixed` | `exp(d) * w * v`, for a 16-bit `v`. As an operand of tensor cores, `exp(d) * w` is rounded to that type |
+| `mixed` | `exp(d) * w * v`, where `v` was 16 bits wide. As an operand of tensor cores, `exp(d) * w` is rounded to that type |
 | `gaps` | `d * w` |
 | `weight` | `w` |
 
@@ -64,7 +64,7 @@ def _define(name: str, exp: str) -> Reducer:
     def weight_of(state: Partial, x: Number, v: Number, w: Number) -> Number:
         return (x - state["peak"]).apply(exp) * w
 
-    @reducer.state(lambda x, v, w: v.apply("mul", w), needs="peak", ignores=-math.inf, factor=weight_of)
+    @reducer.state(lambda x, v, w: v * w, needs="peak", ignores=-math.inf, factor=weight_of)
     def mixed(merge: Merge) -> Number:
         return merge.total("sum", lambda part: part["mixed"] * scale(merge, part))
 

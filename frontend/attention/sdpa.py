@@ -58,7 +58,7 @@ def _written_out(
     weights = aten._safe_softmax.default(scores, -1)
     weights = torch.dropout(weights, dropout_p, True) if dropout_p else weights
     out = torch.matmul(weights.view(batch, groups, rows, keys), value).view(batch, heads, length, value.size(3))
-    order = sorted(range(4), key=lambda dim: -internals.size_hint(example.stride(dim)))
+    order = sorted(range(4), key=lambda dim: -internals.size_hint(example.stride()[dim]))
     return out.permute(order).contiguous().permute([order.index(dim) for dim in range(4)])
 
 
@@ -94,7 +94,8 @@ def write_out_attention(module: GraphModule, options: Options) -> None:
             continue
         tracer, last = GraphAppendingTracer(graph), node.prev
         with graph.inserting_before(node):
-            result: Node = _written_out(out, **map_arg(named, lambda x: Proxy(x, tracer))).node  # noqa: B023
+            proxies = {name: Proxy(x, tracer) if isinstance(x, Node) else x for name, x in named.items()}
+            result: Node = _written_out(out, **proxies).node
         while (last := last.next) is not node:
             last.meta = {key: value for key, value in node.meta.items() if key != "example_value" or last is result}
         node.replace_all_uses_with(result)

@@ -72,7 +72,7 @@ RULES[softmax_gradient] = Rule(_softmax_gradient)
 
 def _stripped(node: Node, scores: Scores) -> tuple[Node | None, list[tuple[Any, ...]]]:
     """What it is made from by reshapes, casts and factors, and those factors. None if its elements change places."""
-    factors, size = [], example(node).numel()
+    factors, size = list[tuple[Any, ...]](), example(node).numel()
     while example(node).is_contiguous() and same([example(node).numel()], [size]):
         while node in scores.nodes and node.target in RULES and RULES[node.target].aliases:
             node = node.all_input_nodes[0]

@@ -107,7 +107,7 @@ class Program:
                 elif op.name == CONTRACT and step.kernel and not is_tiny(op):
                     step.product = op
                     # Something on the way here is stored after all, so the library must find its operands stored too.
-                    if not storage.stored.issuperset(filter(is_computed, map(base_of, op.operands))):
+                    if any(is_computed(base) and base not in storage.stored for base in map(base_of, op.operands)):
                         broken.update(product for product, region in regions.items() if op in region.sinks)
         return broken or self._too_dear(computing, regions)
 

@@ -143,9 +143,9 @@ class Nest:
         if op in ("add", "sub") and all(arg.op == "index" and not arg.checks for arg in args):
             # As an index, a distance between two positions can be computed in 32 bits.
             return self.node("index", dtype, index=args[0].index + (1 if op == "add" else -1) * args[1].index)
-        if (op, kind) == ("reduce", "sum") and _extends_depth(inner := args[0], axes := set(axes)):
-            return self.node(op, dtype, inner.args, kind=inner.kind, axes=axes.union(inner.axes))
         index, mask, axes = self.facts.simplify(index), self.simplify_mask(mask), tuple(sorted(axes))
+        if (op, kind) == ("reduce", "sum") and _extends_depth(inner := args[0], set(axes)):
+            return self.node(op, dtype, inner.args, kind=inner.kind, axes=axes + inner.axes)
         # repr tells 0.0 from -0.0, and makes NaN equal to itself.
         key = op, dtype, tuple(args), buffer, index, mask, kind, axes, repr(value), state
         if key in self._nodes:

@@ -45,8 +45,14 @@ def may_use_cores(node: Node) -> bool:
     return multiplies and operand_dtype(node) in _TYPES and (not node.reducer.ordered or is_product(node))
 
 
+def second_operand(product: Node) -> Node:
+    """A state's inputs all have one type, so it takes a narrow one widened."""
+    second = product.args[1]
+    return second.args[0] if product.state and second.op == "convert" and second.args[0].dtype.is_float else second
+
+
 def operand_dtype(product: Node) -> DType:
-    return product.args[1].dtype
+    return second_operand(product).dtype
 
 
 def is_tf32(product: Node) -> bool:

@@ -7,7 +7,7 @@ from braze.dialects.algebra.expr import ceil_divide
 from braze.dialects.ops.elementwise import BRANCHING, ELEMENTWISE
 from braze.dialects.target import Cpu
 from braze.passes.nest.nest import Node, reachable
-from braze.passes.schedule.cores import is_full_f32, is_tf32, on_cores, operand_dtype
+from braze.passes.schedule.cores import is_full_f32, is_tf32, on_cores, operand_dtype, second_operand
 from braze.passes.schedule.part import Access
 from braze.passes.schedule.plan import elements
 from braze.passes.schedule.ranges import computed
@@ -67,9 +67,13 @@ class _Estimate:
         self.lanes = {axis for axis, tiling in self.tilings.items() if tiling.tile > 1}
         self.products = {node: tiles for node in self.part.accumulations if (tiles := on_cores(node, stage.plan))}
         # Tensor cores read an operand from where it was loaded, so that no thread works on it.
-        operands = (operand for node in self.products for operand in node.args[:2] if operand.op == "load")
-        self.on_cores = {*self.products, *operands}
+        operands = (operand for node in self.products for operand in self._operands(node) if operand.op == "load")
+        self.on_cores = {*self.products, *operands, *(node.args[1] for node in self.products if node.state)}
         self.strides = {access.node: access.strides for access in self.part.accesses}
+
+    @staticmethod
+    def _operands(product: Node) -> tuple[Node, Node]:
+        return product.args[0], second_operand(product)
 
     def _repeats(self, node: Node) -> int:
         return sum(math.prod(self.trips[axis] for _, axis in context) for context in self.contexts[node])
@@ -154,7 +158,7 @@ class _Estimate:
                 copies = math.prod(self.tilings[axis].unroll for axis in node.free & self.tilings.keys())
                 work += ACROSS_LANES * threads * self._repeats(node) * copies
         # A right operand that threads computed goes to the tensor cores through shared memory.
-        right = (node.args[not tiles.is_swapped] for node, tiles in self.products.items())
+        right = (self._operands(node)[not tiles.is_swapped] for node, tiles in self.products.items())
         work += sum(THROUGH_SHARED * self._elements(n, threads) * self._repeats(n) for n in right if n.op != "load")
         # So do the operands of any other reduction in their loop that does not follow from a product.
         for node in (node for node in part.accumulations if self.products and self._repeats(node) > 1):

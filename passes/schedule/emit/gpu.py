@@ -9,7 +9,7 @@ from braze.dialects.graph import Value
 from braze.dialects.reducers import Merge, Number, Partial, identity
 from braze.dialects.types import DType
 from braze.passes.nest.nest import Node
-from braze.passes.schedule.cores import TiledProduct, is_tf32, on_cores
+from braze.passes.schedule.cores import TiledProduct, is_tf32, on_cores, second_operand
 from braze.passes.schedule.emit.linearize import Linearizer, Point, Positions, States, instance_at
 from braze.passes.schedule.emit.ranged import Stretch, stretches
 from braze.passes.schedule.ranges import ranges_of
@@ -133,7 +133,7 @@ class CoreLinearizer(GpuLinearizer):
         self, node: Node, tiles: TiledProduct, point: Point, total: Value, peers: dict[str, Number]
     ) -> Value:
         for inner in self.points(node.axes, point):
-            second = self._filled(node.args[1], node, inner)
+            second = self._filled(second_operand(node), node, inner)
             if factor := node.reducer.states[node.state].factor:
                 inputs = (Number(self.ops, self.value(arg, inner)) for arg in node.args)
                 first = self._zero_filled(factor(Partial(peers.__getitem__), *inputs).value, node, inner)

@@ -217,8 +217,7 @@ class _Sum:
         gap = self._gap(power.args[0]) if self._is(power, *SOFTMAX) else None
         if gap is None or not any(map(is_product, reachable([gap.x]))):
             return None
-        reducer, inputs = SOFTMAX[power.op], [gap.x, values, self._wide(gate).value]
-        state = Partial(lambda name: Number(self.nest, self.nest.state(reducer, name, inputs, self.axes)))
+        state = self._state(SOFTMAX[power.op], gap.x, values, gate)
         return state["mixed"] * self._at_peak(gap, state).apply(power.op)
 
     def multiplied(self, first: Node, second: Node) -> Node | None:
@@ -227,7 +226,7 @@ class _Sum:
         if weights.op != "convert" or weights.dtype.bits != 16 or values in self.waiting:
             return None
         value = self._mixed(weights.args[0], values)
-        return value and value.value
+        return value.value if value else None
 
     def corrected(self, summand: Node) -> Node | None:
         if summand not in self.waiting or not self._varies(summand):

@@ -1,6 +1,8 @@
 """Attention in several spellings: what it launches and stores, what it skips, and how near to float64 it is."""
 
 import math
+import runpy
+from pathlib import Path
 
 import pytest
 import torch
@@ -175,3 +177,10 @@ def test_dropped_scores_are_independent_of_their_neighbours():
     pairs = signs[1:] * signs[:-1]
     for terms in (signs, pairs, signs[:, 1:] * signs[:, :-1], pairs[:, 1:] * pairs[:, :-1]):
         assert terms.mean().abs() < 4 / 2048
+
+
+@pytest.mark.sweep
+def test_the_example_is_one_kernel(device, monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["attention.py", "--device", device])
+    runpy.run_path(str(Path(__file__).parents[3] / "examples" / "attention.py"), run_name="__main__")
+    assert "launches: 1, library calls: 0" in capsys.readouterr().out

@@ -135,6 +135,8 @@ func.func @rounded(%x: !t) -> !r {
 
 // CHECK-LABEL: func.func @attention
 // CHECK: state = "mixed"
+// PLANNED-LABEL: func.func @attention
+// PLANNED: state = "mixed"
 !q = tensor<8x512x64xbf16>
 !k = tensor<8x64x512xbf16>
 !s = tensor<8x512x512xf32>
