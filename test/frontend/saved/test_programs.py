@@ -308,3 +308,26 @@ def test_cache_artifacts_leave_nothing_to_compile(device, elsewhere, each_target
     torch.compiler.load_cache_artifacts(data)
     torch.testing.assert_close(results(torch.compile(row_loss, backend="braze"), *args), want, rtol=0, atol=0)
     assert not work
+
+
+FLEET = """
+import sys, pathlib, torch
+file, device = pathlib.Path(sys.argv[1]), sys.argv[2]
+if loads := file.exists():
+    torch.compiler.load_cache_artifacts(file.read_bytes())
+    assert "braze" not in sys.modules
+    from braze.passes import pipeline, variants
+    from braze.runtime.compat import triton_adapter
+    from braze.runtime.devices.cpu import code
+    pipeline.run_levels = variants.Variants.__init__ = triton_adapter.compile_ttir = code._compiled = sys.exit
+x = torch.randn(7, 300, device=device, requires_grad=True)
+torch.compile(lambda x: x.softmax(1)[:, 0].sum(), backend="braze", dynamic=True)(x).backward()
+file.write_bytes(torch.compiler.save_cache_artifacts()[0])
+"""
+
+
+@pytest.mark.sweep
+def test_artifacts_load_before_braze_is_imported(device, elsewhere, tmp_path):
+    for _ in ("saves", "loads"):
+        elsewhere()
+        subprocess.run([sys.executable, "-c", FLEET, tmp_path / "artifacts", device], check=True)
