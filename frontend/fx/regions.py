@@ -15,6 +15,10 @@ from braze.frontend.fx.control import REGION
 from braze.frontend.fx.traced import storage
 
 
+def _modules(graph: GraphModule) -> list[GraphModule]:
+    return [module for module in graph.modules() if isinstance(module, GraphModule)]
+
+
 def _calls(module: GraphModule) -> list[tuple[Node, GraphModule]]:
     calls = module.graph.find_nodes(op="call_function", target=REGION)
     return [(call, operator.attrgetter(call.args[0].target)(module)) for call in calls]
@@ -26,17 +30,22 @@ def _may_write_operands(region: GraphModule) -> bool:
     return not all(internals.is_unchanged(x) for x in examples if isinstance(x, torch.Tensor))
 
 
+def _has_varying_floats(region: GraphModule) -> bool:
+    """As under `dynamic=True`. Inside a region, AOTAutograd knows no value for them, and raises if an op needs one."""
+    nodes = (node for module in _modules(region) for node in module.graph.nodes)
+    return any(isinstance(node.meta.get("example_value"), torch.SymFloat) for node in nodes)
+
+
 def inline_regions(graph: GraphModule) -> None:
-    """In Dynamo's graph: those that are called once, and those that write an operand, as a layer does its cache.
+    """In Dynamo's graph: those that are called once, take floats that vary, or write an operand such as a cache.
 
     In the caller, such a write stays in place, and is part of what a CUDA graph replays.
     """
-    modules = [module for module in graph.modules() if isinstance(module, GraphModule)]
+    modules = _modules(graph)
     counts = Counter(region for module in modules for _, region in _calls(module))
+    inlined = {r for r, count in counts.items() if count == 1 or _may_write_operands(r) or _has_varying_floats(r)}
     for module in reversed(modules):
-        chosen = [
-            (call, region) for call, region in _calls(module) if counts[region] == 1 or _may_write_operands(region)
-        ]
+        chosen = [(call, region) for call, region in _calls(module) if region in inlined]
         for call, region in chosen:
             _inline(module, call, region)
         if chosen:

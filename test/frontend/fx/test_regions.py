@@ -115,3 +115,17 @@ def test_a_second_compile_of_regions_traces_nothing(device, monkeypatch):
     compare(stack, compile_afresh(stack), operands(device, 2), grad=True)
     monkeypatch.delattr(Importer, "run")
     compare(stack, compile_afresh(stack), operands(device, 2), grad=True)
+
+
+@pytest.mark.sweep
+def test_regions_may_read_floats_that_vary(device):
+    @nested_compile_region
+    def attend(x, scale, shift):
+        return F.scaled_dot_product_attention(x, x, x, scale=scale) + shift
+
+    def f(x, numbers):
+        return attend(attend(attend(x, *numbers[:2]), *numbers[2:4]), *numbers[4:])
+
+    x = torch.randn(2, 3, 4, 8, device=device)
+    later = [(x, [0.3, 1.5, 0.3, 2.5, 0.3, 4.5]), (x, [0.3, 1.5, 0.3, 2.5, 0.7, 4.5])]
+    assert kinds(check(f, x, [0.3, 0.1, 0.3, 0.2, 0.3, 0.4], then=later, dynamic=True, rtol=1e-4, atol=1e-4))
