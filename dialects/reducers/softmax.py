@@ -5,7 +5,7 @@
 | `total` | `exp(d)` |
 | `moment` | `exp(d) * d` |
 | `weighted` | `exp(d) * w` |
-| `mixed` | `exp(d) * w * v`, where `v` was 16 bits wide. As an operand of tensor cores, `exp(d) * w` is rounded to that type |
+| `mixed` | `exp(d) * w * v`, for a widened `v`. For tensor cores, `exp(d) * w` is rounded to the type that `v` had |
 | `gaps` | `d * w` |
 | `weight` | `w` |
 

@@ -69,7 +69,7 @@ def is_tiny(product: Op) -> bool:
     return depth and (rows or columns)
 
 
-def _copied(value: Value) -> list[Value]:
+def copied_from(value: Value) -> list[Value]:
     """The value and the views and copies that it comes through, with what they begin from last."""
     chain = [value]
     while (op := chain[-1].op) and op.name in ("braze.view", "braze.convert") and op.operands[0].dtype is value.dtype:
@@ -151,7 +151,7 @@ class Storage:
                 needed = op.results if is_tiny(op) else (*op.operands, op.result)
                 is_generated = any(value in unstored for value in (*op.operands, op.result))
                 for value in (value for value in needed if value not in unstored):
-                    *copies, source = _copied(value) if is_generated else [base_of(value)]
+                    *copies, source = copied_from(value) if is_generated else [base_of(value)]
                     self._read_through.update(copies)
                     self.stored.update(filter(is_computed, [source]))
             elif op.name == KNOWN:

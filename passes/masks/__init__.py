@@ -1,6 +1,7 @@
 """Masks that hide part of a large value which is never stored, such as attention's scores.
 
-`sites.py` finds them, and `bounds.py` says where they hide nothing and where everything. It imports `fusion`.
+`sites.py` finds them, `chains.py` follows them to where they leave zeros, and `bounds.py` says where they hide nothing
+and where everything. It imports `fusion`.
 """
 
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from braze.dialects.target import Gpu
 from braze.passes.base import Pass
 from braze.passes.fusion.products import unstored
 from braze.passes.masks.bounds import Bounds
+from braze.passes.masks.chains import chains_of
 from braze.passes.masks.sites import Sites
 from braze.passes.masks.writer import TensorWriter
 
@@ -58,7 +60,7 @@ class BoundMasks(Pass):
             return
         regions = [region for source, region in unstored(module).items() if source.name == CONTRACT]
         sites = Sites(module, {value for region in regions for value in region.values})
-        if not (chains := sites.chains()):
+        if not (chains := chains_of(sites)):
             return
         ending = {chain.sites[0].op: chain for chain in chains}
         # A gradient meets the same masks again.

@@ -13,9 +13,11 @@ from braze.dialects.graph import Value
 from braze.dialects.ops.tensor import coordinates
 from braze.dialects.reducers.stretch import BITS, CHANGED, HIDDEN, STRETCH, UNTOUCHED
 from braze.dialects.types import DType
+from braze.passes.fusion.storage import copied_from
 from braze.passes.masks.blocks import BLOCK, Blocks
+from braze.passes.masks.chains import Chain
 from braze.passes.masks.planes import planes, stretch_of
-from braze.passes.masks.sites import Chain, MaskSite
+from braze.passes.masks.sites import MaskSite
 from braze.passes.masks.writer import TensorWriter
 
 
@@ -62,7 +64,11 @@ class Bounds:
     def _solved(self) -> _Stretch | None:
         """If inequalities say it all, and prove that each row of a softmax shows something."""
         shown, untouched = (self._planes(least, self.dim) for least in (CHANGED, UNTOUCHED))
-        rows = self._planes(CHANGED, self.chain.across) if self.chain.across else (0, 1)
+        rows = (
+            self._planes(UNTOUCHED if self.chain.is_moderate else CHANGED, self.chain.across)
+            if self.chain.across
+            else (0, 1)
+        )
         facts = Facts(self.w.symbols)
         for at, size in enumerate(self.shape):
             facts.add_index(f"d{at}", size)
@@ -103,10 +109,20 @@ class Bounds:
         if across is None:
             return self._stretch(effect, self.dim)
         rows = self._stretch(effect, across)
-        empty = w("eq", rows.end, 0)
+        witness = self._choice(w("eq", effect, UNTOUCHED), UNTOUCHED, HIDDEN) if self.chain.is_moderate else effect
+        empty = w("eq", self._stretch(witness, across).end, 0)
         if across != self.dim:
             return self._stretch(w("select", empty, CHANGED, effect), self.dim)
-        return rows._replace(end=w("select", empty, self._number(self.shape[across]), rows.end))
+        return rows._replace(**self._whole_where(empty, rows.first, rows.end))
+
+    def _whole_where(self, condition: Value, first: Value, end: Value) -> dict[str, Value]:
+        whole = {"first": (0, first), "end": (self.shape[self.dim], end)}
+        return {name: self.w("select", condition, self._number(at), own) for name, (at, own) in whole.items()}
+
+    def _greatest(self, operand: Value) -> Value:
+        source = copied_from(operand)[-1]
+        dims = tuple(range(len(source.tensor.shape)))
+        return self.w.add("reduce", [self.w("abs", source)], (), source.dtype.wide, kind="max", dims=dims)
 
     def _between(self, first: Value, end: Value) -> Value:
         w, position = self.w, self._number(self.index[self.dim])
@@ -114,6 +130,9 @@ class Bounds:
 
     def hidden(self) -> Value:
         w, (first, end, *_) = self.w, self.stretch
+        if guard := self.chain.guard:
+            is_small = w("lt", w("mul", *map(self._greatest, guard.product.operands)), guard.limit)
+            first, end = self._whole_where(w("not", is_small), first, end).values()
         # A row that shows nothing must not widen the stretch of its neighbours.
         return w("not", self._between(w("select", w("eq", end, 0), self._number(self.shape[self.dim]), first), end))
 

@@ -98,8 +98,7 @@ def ranges_of(reductions: Collection[Node], axis: str, inner: Container[str]) ->
 
 def lengthens(live: Range, rows: str) -> bool:
     """Whether later rows are likely to see more. Queries do, and keys are seen by fewer."""
-    sources = reachable([live.end])
-    if loads := [node for node in sources if node.op == "load"]:
+    if loads := [node for node in reachable([live.end]) if node.op == "load" and rows in node.free]:
         return loads[0].tensor.tensor.shape[-1:] == (1,)
     return rows in live.end.free
 

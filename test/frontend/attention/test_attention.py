@@ -101,6 +101,19 @@ def test_a_finite_mask_is_not_skipped_beside_a_bias_that_may_outweigh_it(device)
     near_float64(f, *qkv(device), torch.full((1, 2, LENGTH, LENGTH), LOWEST, device=device, dtype=BF16), trains=False)
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize("mask", [lambda s, far: s.masked_fill(far, -1e4), lambda s, far: s + far * -1e4])
+def test_a_moderate_fill_hides_only_the_scores_that_it_outweighs(mask, device):
+    def f(q, k, v):
+        return mask(q @ k.mT / 4, distances(q) < 0).softmax(-1).to(v.dtype) @ v
+
+    (q, k, v), compiled = qkv(device, length=512), compile_afresh(f)
+    spoilt = v.index_fill(2, torch.arange(128, 512, device=device), math.nan)
+    assert compiled(q, k, spoilt)[:, :, :128].isfinite().all()
+    assert compiled(q * 100, k * 100, spoilt).isnan().all()
+    near_float64(f, q, k, v)
+
+
 @pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.sweep)])
 def test_sdpa_with_a_mask_joins_the_nest(dynamic, device):
     def f(q, k, v, document):
