@@ -13,9 +13,9 @@ from braze.runtime.host.wide_product import wide_bmm
 from braze.runtime.options import Options
 
 NARROW = (torch.bfloat16, torch.float16)
-# Without a GPU's 16-bit tensor cores the library is quicker, so scores are stored up to this many bytes. In f32 on a
+# Without tensor cores the library is several times as quick, so scores are stored up to this many bytes. In f32 on a
 # CPU, generated code takes only twice as long.
-MOST_STORED, MOST_STORED_ON_CPU = 1 << 30, 128 << 20
+MOST_STORED, MOST_STORED_ON_CPU = 4 << 30, 128 << 20
 
 # A batch of products, in at least f32, that each kernel computes for itself.
 torch.library.define("braze::scores_of", "(Tensor left, Tensor right) -> Tensor")
@@ -55,6 +55,13 @@ def is_unstored(left: torch.Tensor, right: torch.Tensor, options: Options) -> bo
     size = math.prod(batch) * internals.size_hint(right.shape[-1])
     if options.products == "library" or not (size and 0 < depth <= MOST_SHALLOW and left.is_floating_point()):
         return False
-    most = MOST_STORED if _on_gpu(left, options) or left.dtype in NARROW else MOST_STORED_ON_CPU
+    rounds = left.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    most = (
+        0
+        if rounds and left.is_cuda
+        else MOST_STORED
+        if _on_gpu(left, options) or left.dtype in NARROW
+        else MOST_STORED_ON_CPU
+    )
     crowds = size * left.element_size() >= most and size > internals.size_hint(left.numel())
     return left.element_size() > 1 and (options.products == "fused" or has_cores(left, options) or crowds)

@@ -29,7 +29,7 @@ LEAST_SIDE = 16
 # Single matrices are as likely a narrow layer, unless both sides are this many times their depth.
 LEAST_GROWTH = 8
 
-_JOINS = (aten.cat.default, aten.constant_pad_nd.default)
+_JOINS = (aten.cat.default, aten.constant_pad_nd.default, aten.slice_backward.default)
 _STATISTICS = (aten.sum, aten.mean, aten.logsumexp, aten.amax, aten.max, aten.linalg_vector_norm)
 
 

@@ -3,6 +3,7 @@
 The functions that have rules are the targets of new nodes, and their bodies say what those mean.
 """
 
+import itertools
 import math
 from typing import Any, cast
 
@@ -12,6 +13,7 @@ from torch.fx import Node
 from braze.dialects.reducers.number import LARGEST
 from braze.frontend.attention.scores import PRODUCTS, SOFTMAXES, Scores
 from braze.frontend.chunks.rows import example, same
+from braze.frontend.compat import internals
 from braze.frontend.importer.builder import Builder, Tensor
 from braze.frontend.importer.rules import RULES, Rule
 from braze.frontend.importer.rules.activations import quick_exp, quick_reciprocal
@@ -70,54 +72,71 @@ RULES[weights_from] = Rule(lambda _, x, peak, share, safe, dtype: _powers(x, pea
 RULES[softmax_gradient] = Rule(_softmax_gradient)
 
 
+def _is_in_order(x: torch.Tensor) -> bool:
+    strides = [
+        internals.size_hint(step) for step, size in zip(x.stride(), x.shape, strict=True) if not same([size], [1])
+    ]
+    return all(slower > faster for slower, faster in itertools.pairwise([*strides, 0]))
+
+
+def _ends_of_row(node: Node) -> tuple[Any, ...] | None:
+    """If it cuts the ends off each row, as for a sink, or is the gradient of that."""
+    if node.target not in (aten.slice.Tensor, aten.slice_backward.default):
+        return None
+    dim, *ends = (*node.args, 1)[1 + (node.target is not aten.slice.Tensor) :][:4]
+    return tuple(ends) if dim in (-1, example(node).dim() - 1) and len(ends) == 3 else None
+
+
 def _stripped(node: Node, scores: Scores) -> tuple[Node | None, list[tuple[Any, ...]]]:
     """What it is made from by reshapes, casts and factors, and those factors. None if its elements change places."""
-    factors, size = list[tuple[Any, ...]](), example(node).numel()
-    while example(node).is_contiguous() and same([example(node).numel()], [size]):
-        while node in scores.nodes and node.target in RULES and RULES[node.target].aliases:
+    factors = list[tuple[Any, ...]]()
+    while True:
+        view = example(node)
+        while node in scores.nodes and node.target in RULES and RULES[node.target].aliases and not _ends_of_row(node):
             node = node.all_input_nodes[0]
-        if not (example(node).is_contiguous() and same([example(node).numel()], [size])):
-            break
+        if not (_is_in_order(view) and _is_in_order(example(node)) and same([view.numel()], [example(node).numel()])):
+            return None, factors
         sources = [x for x in node.args if x in scores.nodes and example(x).is_floating_point()]
-        if node not in scores.nodes or node.target not in (*_FACTORS, *_COPIES) or len(sources) != 1:
+        ends = _ends_of_row(node)
+        if node not in scores.nodes or len(sources) != 1 or not (ends or node.target in (*_FACTORS, *_COPIES)):
             return node, factors
-        if node.target in _FACTORS:
-            factors.append((example(node).shape, *(arg for arg in node.args if arg is not sources[0])))
+        if not ends and not same(example(sources[0]).shape, example(node).shape):
+            return None, factors
+        if node.target not in _COPIES:
+            factors.append(ends or (example(node).shape, *(arg for arg in node.args if arg is not sources[0])))
         node = cast(Node, sources[0])
-    return None, factors
 
 
 def _is_transpose(node: Any, of: Any) -> bool:
-    if node.target is aten.transpose.int:
-        return node.args[0] is of and sorted(dim % example(of).dim() - example(of).dim() for dim in node.args[1:]) == [
-            -2,
-            -1,
-        ]
-    return node.target is aten.t.default and node.args[0] is of
+    if node.target not in (aten.t.default, aten.transpose.int) or node.args[0] is not of:
+        return False
+    return example(of).dim() == 2 or {dim % 3 for dim in node.args[1:]} == {1, 2}
+
+
+def _sink_of(gradient: Node, scores: Scores) -> tuple[Node, Node] | None:
+    """The product that takes the weights, and the one that is their whole gradient, if both are by the same factors."""
+    grad, weights, dim, _ = cast(tuple[Node, Node, int, Any], gradient.args)
+    (source, factors), (softmax, others) = _stripped(grad, scores), _stripped(weights, scores)
+    rows = example(gradient).shape[:-1]
+    if not (source and softmax) or others or dim not in (-1, len(rows)) or source.target not in PRODUCTS:
+        return None
+    for sink in sorted({user for node in scores.nodes for user in node.users if user.target in PRODUCTS}):
+        if len(sink.args) == len(source.args) == 2 and _is_transpose(source.args[1], sink.args[1]):
+            taken, applied = _stripped(sink.all_input_nodes[0], scores)
+            fits = same([math.prod(rows)], [math.prod(example(sink).shape[:-1])])
+            fits = fits and same(example(source).shape, example(sink.args[0]).shape)
+            if fits and taken is softmax and repr(applied) == repr(factors[::-1]):
+                return sink, source
+    return None
 
 
 def take_row_sums_from_results(scores: Scores) -> None:
-    """Where a product takes the weights, and their gradient comes from that product alone, by the same factors."""
-    sinks = {user for node in scores.nodes for user in node.users if user.target in PRODUCTS and len(user.args) == 2}
     for node in scores.find(aten._softmax_backward_data.default):
-        grad, weights, dim, dtype = node.args
-        assert isinstance(grad, Node) and isinstance(weights, Node)
-        (source, factors), (softmax, others) = _stripped(grad, scores), _stripped(weights, scores)
-        shape = example(node).shape
-        if not (source and softmax) or others or dim not in (-1, len(shape) - 1):
-            continue
-        if source.target not in PRODUCTS or len(source.args) != 2:
-            continue
-        for sink in sorted(sink for sink in sinks if _is_transpose(source.args[1], sink.args[1])):
-            taken, applied = _stripped(sink.all_input_nodes[0], scores)
-            rows = same(example(source).shape, example(sink.args[0]).shape) and same(
-                shape[-1:], example(source).shape[-1:]
-            )
-            if rows and taken is softmax and repr(applied) == repr(factors[::-1]):
-                with scores.writing(node) as write:
-                    new = write(softmax_gradient, grad, weights, source.args[0], sink, dtype)
-                scores.replace(node, new)
-                break
+        if found := _sink_of(node, scores):
+            (sink, source), (grad, weights, _, dtype) = found, node.args
+            with scores.writing(node) as write:
+                new = write(softmax_gradient, grad, weights, source.args[0], sink, dtype)
+            scores.replace(node, new)
 
 
 def _takes_heads(node: Node) -> bool:
