@@ -120,7 +120,9 @@ class _Estimate:
         total = 0.0
         for node, tiles in self.products.items():
             rows, columns = (self.tilings[axis].tile for axis in (tiles.rows, tiles.columns))
-            share = (F32_SHARE if is_full_f32(node) else CORE_SHARE) * min(1, rows / 64) * min(1, columns / 64)
+            # Scores in full f32 have small tiles on purpose.
+            filled = 1 if self.part.ordered else min(1, rows / 64) * min(1, columns / 64)
+            share = (F32_SHARE if is_full_f32(node) else CORE_SHARE) * filled
             rate = self.part.situation.target.product_rate(operand_dtype(node), is_tf32(node))
             total += self._elements(node) * self._repeats(node) / (rate * share)
         carried = (node for node in self.products if any(self.tilings[axis].loop for axis in node.axes))

@@ -9,11 +9,12 @@ import math
 from collections.abc import Iterable
 from dataclasses import replace
 
+from braze.dialects.algebra import expr
 from braze.dialects.algebra.expr import ceil_divide
 from braze.dialects.ops.elementwise import ELEMENTWISE
 from braze.dialects.target import Gpu
 from braze.passes.nest.nest import Node, reachable
-from braze.passes.schedule.cores import LEAST_SIDE, Roles, least_depth, may_use_cores
+from braze.passes.schedule.cores import LEAST_SIDE, Roles, is_full_f32, least_depth, may_use_cores
 from braze.passes.schedule.gpu.streaming import FORCED_TILE
 from braze.passes.schedule.part import Part
 from braze.passes.schedule.plan import Plan, Tiling, power_above, power_below
@@ -47,6 +48,8 @@ PIPELINE = 3
 LEAST_STAGED = 1024
 # What the programs on one processor share, by its capability.
 SHARED_KIB = {80: 162, 86: 98, 90: 226, 100: 226}
+# The rest of it is left for changes of layout.
+MOST_SHARED = 0.8
 # With more matrices than this taken side by side, too few programs at a time would share each one's operands.
 MOST_INTERLEAVED = 128
 # Of an axis that no product has: the elements of a tile along it, and the longest to unroll.
@@ -117,6 +120,8 @@ class _ProductPlanner:
 
     def _tile(self, axis: str, usual: int) -> int:
         usual = FORCED_TILE if self.constraints.strategy in ("loop", "split") else self.constraints.scaled(usual)
+        # Without tensor cores, each thread has all of a tile's multiplications spelled out.
+        usual //= 2 if axis in self.scores and is_full_f32(self.products[0]) else 1
         chosen = dict(self.constraints.tiles).get(axis) or min(usual, power_above(self.extents[axis]))
         return max(chosen, self._least(axis))
 
@@ -142,17 +147,25 @@ class _ProductPlanner:
         is_shallow = all(self._size(node.axes) <= MOST_WHOLE for node in tile)
         return len(meeting) > 1 and bool(tile) and is_shallow and (batched or self.extents[columns] > MOST_WHOLE)
 
-    def _pipeline(self) -> int:
-        """Two programs on a processor hide each other's work between the products, which is worth a shorter one."""
+    def _shared_part(self, stages: int) -> float:
+        """Of a processor's shared memory, what one program's tiles take. Two loads of one tile share theirs."""
         target, sizes = self.part.situation.target, {}
         assert isinstance(target, Gpu)
-        for load in (access.node for access in self.part.accesses if access.node.op == "load"):
+        for load in (node for node in reachable(self.products) if node.op == "load"):
             own = [self.tilings[axis] for axis in load.free]
-            # Two loads of one tile share their memory.
-            sizes[load.buffer, any(t.loop for t in own)] = math.prod(t.block for t in own) * load.dtype.itemsize
-        staged = sum(size * (PIPELINE if looped else 1) for (_, looped), size in sizes.items() if size > LEAST_STAGED)
-        fits = 2 * staged <= SHARED_KIB.get(target.capability, min(SHARED_KIB.values())) << 10
-        return PIPELINE if fits or not self.scores else PIPELINE - 1
+            size, looped = math.prod(t.block for t in own) * load.dtype.itemsize, any(t.loop for t in own)
+            start = expr.substitute(load.index, dict.fromkeys(load.free, 0))
+            sizes[load.buffer, start, looped] = size * (stages if looped else 1) * (size > LEAST_STAGED)
+        return sum(sizes.values()) / (SHARED_KIB.get(target.capability, min(SHARED_KIB.values())) << 10)
+
+    def _fit_scores(self, rows: str) -> int:
+        """Returns the pipeline. Two programs on a processor hide each other's work, which is worth a shorter one."""
+        (columns,) = self.scores - {rows}
+        tiling = self.tilings[columns]
+        if self._shared_part(PIPELINE - 1) > MOST_SHARED and tiling.loop and tiling.tile > self._least(columns):
+            self.tilings[columns] = replace(tiling, tile=tiling.tile // 2)
+        fit = [int(1 / max(self._shared_part(stages), 1 / 2)) for stages in (PIPELINE - 1, PIPELINE)]
+        return PIPELINE if fit[1] >= fit[0] and self._shared_part(PIPELINE) <= MOST_SHARED else PIPELINE - 1
 
     def _in_order(self, lanes: list[str]) -> list[str]:
         """From the slowest axis. Where a mask makes the rows' work unequal, the longest of all the heads go first."""
@@ -271,13 +284,14 @@ class _ProductPlanner:
         self.tilings[rows] = self._along_rows(rows, streams)
         for axis in (axis for axis in part.order if axis not in self.tilings):
             self.tilings[axis] = self._along_other(axis)
+        pipeline = self._fit_scores(rows) if self.scores else PIPELINE
         self._fill_device(rows, self._least_programs(rows, columns))
         held = self.tilings[rows].tile * self._width(rows)
         warps = min(4, power_below(held // 256)) if held <= 4 * 32 * ACCUMULATORS // 2 else 8
         order = self._in_order(lanes)
         tilings = tuple((axis, self.tilings[axis]) for axis in order)
         warps = self.constraints.warps or min(warps, max(4, self.tilings[rows].tile // 16))
-        return Plan(tilings, warps, copies=True, cores=self._pipeline(), planner="products")
+        return Plan(tilings, warps, copies=True, cores=pipeline, planner="products")
 
 
 def plan_products(part: Part, may_split: bool) -> Plan | None:
