@@ -35,7 +35,15 @@ from braze.dialects.ops.definitions import (
     pair_of,
     require,
 )
-from braze.dialects.ops.tensor import COMBINERS, ORDERED, REDUCER, WRAP, product_dtype, verify_accumulation
+from braze.dialects.ops.tensor import (
+    COMBINERS,
+    ORDERED,
+    REDUCER,
+    WRAP,
+    product_dtype,
+    verify_accumulation,
+    verify_decay,
+)
 from braze.dialects.reducers import reducer_of
 from braze.dialects.reducers.combine import COMBINATIONS
 from braze.dialects.types import DType, TensorType
@@ -212,10 +220,11 @@ def _contract(op: Op) -> None:
     )
 
 
-@define("loop.scan", "value", kind=one_of(*COMBINATIONS), axes=list_of(STRING))
+@define("loop.scan", "value decay*", kind=one_of(*COMBINATIONS), axes=list_of(STRING), ordered=ORDERED)
 def _scan(op: Op) -> None:
-    """The inclusive running reduction along one axis, or one lane once scheduled."""
+    """The inclusive running reduction along one axis, or one lane once scheduled. `decay` is as in `braze.scan`."""
     _numbers(op, [*op.operands, op.result])
+    verify_decay(op)
     require(op, len(op.attrs["axes"]) == 1, "runs along one axis")
     verify_accumulation(op, op.operands[0].dtype, op.result.dtype)
 

@@ -139,21 +139,36 @@ def insert_steps(op: Op) -> tuple[Size, ...]:
     return tuple(op.attrs.get("steps", (1,) * len(op.attrs["starts"])))
 
 
-@define("braze.reduce", "source", kind=REDUCER, dims=list_of(INT), ordered=ORDERED)
+@define("braze.reduce", "source segments*", kind=REDUCER, dims=list_of(INT), ordered=ORDERED)
 def _reduce(op: Op) -> None:
     """Reduces `dims`, which the result drops, or keeps with size 1.
 
     Narrow floats accumulate in f32. NaN wins a `max` or `min`. `argmax` and `argmin` give the first winner's position,
     counted through `dims` in row-major order. On i1, `max` is any and `min` is all. An `ordered` reduction takes its
     elements one by one, so that a value which is computed in two kernels has the same bits in both.
+
+    `segments` are starts and ends, each of the result's shape. An element of the result then takes those from its start
+    up to its end along the one dimension, in order. A start or an end outside that dimension is an error at run time.
     """
-    source, result = _tensors(op)
+    source, *segments, result = _tensors(op)
     dims = op.attrs["dims"]
     ordered = list(dims) == sorted(set(dims) & set(range(len(source.shape))))
     require(op, ordered, f"needs increasing dimensions of {source}")
+    if segments:
+        return _verify_segments(op, source, segments, result)
     kept = tuple(1 if dim in dims else size for dim, size in enumerate(source.shape))
     dropped = tuple(size for dim, size in enumerate(source.shape) if dim not in dims)
     require(op, result.shape in (kept, dropped), f"must return the shape {list(dropped)} or {list(kept)}")
+    verify_accumulation(op, source.dtype, result.dtype)
+
+
+def _verify_segments(op: Op, source: TensorType, segments: list[TensorType], result: TensorType) -> None:
+    dims = op.attrs["dims"]
+    require(op, len(dims) == 1 and op.attrs["kind"] in COMBINATIONS, "reduces segments of one dimension, to one value")
+    typed = [(type.shape, type.dtype) for type in segments] == [(result.shape, DType.I64)] * 2
+    require(op, typed, f"needs starts and ends of i64 and of shape {list(result.shape)}")
+    others = [[size for dim, size in enumerate(type.shape) if dim != dims[0]] for type in (source, result)]
+    require(op, others[0] == others[1] and len(result.shape) == len(source.shape), "keeps the other dimensions")
     verify_accumulation(op, source.dtype, result.dtype)
 
 
@@ -205,10 +220,23 @@ def _contract(op: Op) -> None:
         require(op, fits and len(type.shape) <= len(shape), "needs a bias that broadcasts to its result")
 
 
-@define("braze.scan", "source", kind=one_of(*COMBINATIONS), dim=INT)
+def verify_decay(op: Op) -> None:
+    source, *decay = (value.dtype for value in op.operands)
+    linear = decay == [source] and source.is_float and op.attrs["kind"] == "sum"
+    require(op, linear or not decay, "takes a decay only for a sum of floats, and of their type")
+    require(op, linear or not op.attrs.get("ordered"), "can be ordered only with a decay")
+
+
+@define("braze.scan", "source decay*", kind=one_of(*COMBINATIONS), dim=INT, ordered=ORDERED)
 def _scan(op: Op) -> None:
-    """The inclusive running reduction along `dim`."""
-    source, result = _tensors(op)
+    """The inclusive running reduction along `dim`.
+
+    A sum with a `decay` is the linear recurrence `result[t] = decay[t] * result[t - 1] + source[t]`. The first decay
+    must be finite, and then has no effect. If it is `ordered`, each product and sum is rounded, as in a loop.
+    """
+    source, *decay, result = _tensors(op)
+    verify_decay(op)
+    require(op, all(type.shape == source.shape for type in decay), "needs a decay of its source's shape")
     require(op, 0 <= op.attrs["dim"] < len(source.shape), f"needs a dimension of {source}")
     require(op, source.shape == result.shape, "has the shape of its source")
     verify_accumulation(op, source.dtype, result.dtype)

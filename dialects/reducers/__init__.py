@@ -7,11 +7,11 @@
 import importlib
 import pkgutil
 
-from braze.dialects.reducers.combine import combine, identity
+from braze.dialects.reducers.combine import combine, decayed, identity
 from braze.dialects.reducers.number import Number
 from braze.dialects.reducers.reducer import REDUCERS, Merge, Partial, Reducer, reducer_of
 
-__all__ = ["REDUCERS", "Merge", "Number", "Partial", "Reducer", "combine", "identity", "reducer_of"]
+__all__ = ["REDUCERS", "Merge", "Number", "Partial", "Reducer", "combine", "decayed", "identity", "reducer_of"]
 
 for _module in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{_module.name}")

@@ -1,6 +1,7 @@
 """The associative operations that reductions, scans and combining stores are built on."""
 
 import math
+from collections.abc import Sequence
 
 from braze.dialects.reducers.number import Arithmetic, V
 from braze.dialects.types import DType
@@ -17,6 +18,11 @@ def combine(ops: Arithmetic[V], kind: str, a: V, b: V, dtype: DType) -> V:
     return ops.apply(
         "add", ops.apply("max", a, b), ops.apply("log1p", ops.apply("exp", ops.apply("neg", ops.apply("abs", gap))))
     )
+
+
+def decayed(ops: Arithmetic[V], earlier: Sequence[V], later: Sequence[V]) -> list[V]:
+    """Two steps of a linear recurrence as one. Each is what it adds, and its decay."""
+    return [ops.apply("fma", later[1], earlier[0], later[0]), ops.apply("mul", earlier[1], later[1])]
 
 
 def identity(kind: str, dtype: DType) -> float:

@@ -13,6 +13,7 @@ from braze.passes.fusion.products import has_cores, is_scores
 from braze.passes.fusion.storage import Storage, is_alias, is_computed
 from braze.passes.nest.kernel import accumulate, contraction
 from braze.passes.nest.nest import Mask, Nest, Node, reachable
+from braze.passes.nest.ragged import within_segment
 
 Index = tuple[Size, ...]
 # An element of a tensor, which is needed only where the mask holds.
@@ -143,7 +144,7 @@ class Inliner:
             case "contract":
                 return (yield from self._contract(op, index, mask))
             case "reduce":
-                return (yield from self._reduce(op, index, mask))
+                return (yield from (self._segment if op.operands[1:] else self._reduce)(op, index, mask))
         args = []
         for operand in op.operands:
             args.append((yield operand, _broadcast(operand, index), mask))
@@ -224,6 +225,20 @@ class Inliner:
             scaled = nest.apply("mul", added, nest.constant(beta, total.dtype)) if beta != 1 else added
             total = nest.apply("add", total, scaled)
         return nest.convert(total, op.result.dtype)
+
+    def _segment(self, op: Op, index: Index, mask: Mask) -> Rule:
+        nest, (source, *segments), (dim,) = self.nest, op.operands, op.attrs["dims"]
+        size, edges = source.tensor.shape[dim], []
+        for tensor in segments:
+            edge = yield tensor, index, mask
+            nest.loc = op.loc
+            edges.append(expr.symbol(nest.node("check", DType.I64, [edge], None, size + 1, mask).name))
+        step = nest.axis(size)
+        inside = edges[1] - 1 - edges[0] - step
+        place = (*index[:dim], edges[0] + step, *index[dim + 1 :])
+        element = yield source, place, nest.simplify_mask([*mask, inside])
+        nest.loc = op.loc
+        return accumulate(nest, op, [within_segment(nest, op.attrs["kind"], element, inside)], _names([step]))
 
     def _cut(self, reduce: Op) -> Size | None:
         """Where scores end, in a row that has more joined to them. Apart, they share a loop with the next product."""

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from braze.dialects.algebra import expr
 from braze.dialects.algebra.expr import Atom, Size
 from braze.passes.nest.nest import Nest, Node, expressions, reachable, scanned_axes
+from braze.passes.nest.ragged import ragged_axes
 
 
 def reindexed(nest: Nest, stores: list[Node], index: Callable[[Nest, str], Size]) -> Nest:
@@ -34,13 +35,13 @@ def normalized(nest: Nest) -> Nest:
 
 def _divided_axis(nest: Nest) -> tuple[str, Size, Size] | None:
     nodes = nest.nodes()
-    scanned = scanned_axes(nodes)
+    whole = scanned_axes(nodes).union(ragged_axes(nodes))
     for e in expressions(nodes):
         for atom in expr.atoms(e):
             if not isinstance(atom, Atom) or atom.op not in ("//", "%") or not nest.facts.nonnegative(atom.b):
                 continue
             for name in expr.atoms(atom.a):
-                if name in nest.axes and name not in scanned:
+                if name in nest.axes and name not in whole:
                     inner = expr.exact_quotient(atom.b, expr.factor_out(atom.a, name)[0])
                     if inner is None or inner == 1 or not nest.facts.nonnegative(inner):
                         continue

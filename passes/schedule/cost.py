@@ -62,6 +62,10 @@ class _Estimate:
         axes = [axis for axis in self.tilings if axis in self.part.order]
         counts = {axis: max(1, nest.hint(self.tilings[axis].program_count(nest.axes[axis]))) for axis in axes}
         self.trips = {a: ceil_divide(nest.hint(nest.axes[a]), self.tilings[a].block * counts[a]) for a in axes}
+        for axis, reduction in self.part.ragged.items():
+            # The segments share the axis between them.
+            segments = math.prod(nest.hint(nest.axes[name]) for name in reduction.args[0].args[0].free - {axis})
+            self.trips[axis] = ceil_divide(self.trips[axis], max(segments, 1))
         self.programs = programs or math.prod(counts.values())
         self.contexts, self.computed = _contexts(stage), computed(stage.stores)
         self.lanes = {axis for axis, tiling in self.tilings.items() if tiling.tile > 1}

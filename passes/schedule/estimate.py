@@ -8,6 +8,7 @@ from braze.dialects.ops.loop import is_scheduled
 from braze.dialects.target import Target
 from braze.dialects.types import TensorType
 from braze.passes.nest.kernel import Kernel
+from braze.passes.nest.nest import Nest
 from braze.passes.schedule.cost import launches_us
 from braze.passes.schedule.search import completed
 from braze.passes.schedule.situation import Situation
@@ -15,6 +16,8 @@ from braze.passes.schedule.stage import Draft, Launches, in_launches
 
 # A kernel with more warps than this would make the programs of those beside it too large.
 MOST_SHARED_WARPS = 8
+# The longest axis that a program holds whole beside a scan: the state of a state-space model.
+MOST_HELD = 64
 
 
 def _typical(kernel: Kernel, target: Target) -> Launches:
@@ -22,12 +25,19 @@ def _typical(kernel: Kernel, target: Target) -> Launches:
     return in_launches(completed([Draft(kernel.nest, kernel.nest.stores, Situation(target, sizes=sizes))]))
 
 
+def _holds_scans(nest: Nest) -> bool:
+    """A scan carries its total from trip to trip, so no other loop may run inside its own. A short sum needs none."""
+    accumulations = [node for node in nest.nodes() if node.op in ("reduce", "scan")]
+    beside = {axis for node in accumulations if node.op == "scan" for axis in node.free.difference(node.axes)}
+    inside = [node for node in accumulations if not beside.isdisjoint(node.axes)]
+    held = {axis for node in inside for axis in node.axes}
+    plain = all(node.op == "reduce" and not node.reducer.ordered for node in inside) and held <= beside
+    return plain and len(held) <= 1 and all(nest.axes[axis] in range(1, MOST_HELD + 1) for axis in held)
+
+
 def kernel_us(kernel: Kernel, target: Target) -> float:
     """The time of one call at typical sizes. Infinite if the kernel has no acceptable schedule."""
-    nodes = kernel.nest.nodes()
-    bound = {axis for node in nodes if node.op in ("reduce", "scan") for axis in node.axes}
-    # A scan carries its total from trip to trip, so no other loop may run inside its own.
-    if any(node.op == "scan" and not bound.isdisjoint(node.free.difference(node.axes)) for node in nodes):
+    if not _holds_scans(kernel.nest):
         return math.inf
     tensors = [value.type for value in (*kernel.args, *kernel.outputs) if isinstance(value.type, TensorType)]
     size = sum(kernel.nest.hint(tensor.numel) * tensor.dtype.itemsize for tensor in tensors)

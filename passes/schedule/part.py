@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from braze.dialects.algebra import expr
 from braze.dialects.target import Gpu
 from braze.passes.nest.nest import Nest, Node, reachable, scanned_axes
+from braze.passes.nest.ragged import ragged_axes
 from braze.passes.schedule.plan import power_above
 from braze.passes.schedule.situation import LONG, Situation
 
@@ -62,6 +63,10 @@ class Part:
         self.bound = {name for node in self.accumulations for name in node.axes}
         self.scanned = scanned_axes(self.accumulations)
         self.ordered = {name for node in self.accumulations if node.reducer.ordered for name in node.axes}
+        self.ragged = ragged_axes(self.accumulations)
+        self.ordered.update(self.ragged)
+        # A scan carries its total from trip to trip, so the reduced axes that it varies along can have no loops.
+        self.held = self.bound & {a for n in self.accumulations if n.op == "scan" for a in n.free.difference(n.axes)}
         axes = nest.axes_of(self.nodes)
         # A count is the same for every row, and costs no more for being taken in each.
         everywhere = [node.free for node in (*stores, *self.accumulations) if node.op != "reduce" or not _counts(node)]

@@ -69,6 +69,7 @@ def _require_sound(op: Op, stage: Stage) -> None:
         kept = not isinstance(tiling, Loop) or tiling.cached == 0 or longest <= tiling.cached
         require(op, whole and kept, f"has a tiling that does not cover the axis {axis}")
         require(op, axis not in part.scanned or tiling.unroll == 1, f"cannot unroll the scan along {axis}")
+        require(op, axis not in part.held or tiling.resident, f"must hold the axis {axis} whole, beside a scan")
         in_order = axis not in part.ordered or (tiling.programs == 1 and (tiling.tile == 1 or axis in tiled))
         require(op, in_order, f"must take the axis {axis} one element at a time")
     alone = len(part.accumulations) == len(stage.uncut) == 1

@@ -30,6 +30,8 @@ from braze.passes.scopes import without_dead
 __all__ = ["BAD_INDEX", "WORK", "ZERO_DIVISOR", "LowerToLLVM", "lowered"]
 
 WORK = "_work"
+# What a loop whose end is data counts as, in choosing the number of threads.
+TRIPS_FROM_DATA = 8
 
 
 def _function(name: str, args: list[Value], ops: list[Op], result: Value) -> Op:
@@ -46,7 +48,7 @@ def _instructions(ops: list[Op], symbols: Mapping[str, Symbol]) -> Size:
         entry = ELEMENTWISE.get(op.name.removeprefix("braze."))
         inside = expr.total(_instructions(block.ops, symbols) for block in op.regions)
         if op.name == "scf.for" and (limit := op.operands[1].op):
-            trips = limit.attrs["value"]
+            trips = limit.attrs["value"] if limit.name == "loop.index" else TRIPS_FROM_DATA
             inside *= expr.substitute(trips, dict.fromkeys(expr.symbols(trips) - symbols.keys(), 0))
         total += inside + (entry.cost if entry else 1)
     return total

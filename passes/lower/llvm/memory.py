@@ -1,5 +1,6 @@
 """Loads and stores: of a number, of a run of neighbours, or of lanes that lie apart."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
@@ -70,7 +71,18 @@ class VectorMemory:
             operands = [address, *(vectors.spread(tile, lanes).value for tile in tiles)]
             return vectors.effect(f"llvm.intr.masked.{name}", operands, type, alignment=i32(alignment))
 
-        if not adjacent:
+        def alternate() -> Op:
+            """From two runs, which overlap so that they end at the last element."""
+            (lane,), (shared, _), last = lanes, self._indices.split(index), vectors.width(lanes) - 1
+            runs = (self._load_bits(base, shared + start + expr.symbol(lane), dtype, None) for start in (0, last))
+            picked = vectors.shuffle(*runs, [2 * at + (2 * at > last) for at in range(last + 1)], lanes).value.op
+            assert picked is not None
+            return picked
+
+        if self._alternates(index):
+            gathered = functools.partial(masked, "gather")
+            value = (self._either(mask, type, alternate, gathered) if mask else alternate()).result
+        elif not adjacent:
             value = masked("gather").result
         elif mask and mask.lanes:
             value = self._either(mask, type, lambda: plain(address), lambda: masked("load")).result
@@ -106,6 +118,30 @@ class VectorMemory:
             self._either(mask, None, lambda: plain(address), lambda: masked("store"))
         else:
             plain(self._guarded(address, mask))
+
+    def _alternates(self, index: Size) -> bool:
+        """Whether it takes every other element, as a part of complex numbers does. A gather would be far slower."""
+        return (self._indices.stride(self._indices.split(index)[1]) or ("", 0))[1] == 2
+
+    def couples(self, run: Sequence[Op]) -> dict[Op, tuple[Op, Op]]:
+        """Stores of every other element that together write a whole run."""
+        plain = (
+            op for op in run if op.name == "loop.store" and not op.operands[2:] and op.attrs.keys() <= {"index", "axes"}
+        )
+        stores = {(op.operands[0], op.attrs["index"]): op for op in plain if self._alternates(op.attrs["index"])}
+        found: dict[Op, tuple[Op, Op]] = {}
+        for (tensor, index), first in stores.items():
+            if (second := stores.get((tensor, index + 1))) and found.keys().isdisjoint((first, second)):
+                found |= dict.fromkeys((first, second), (first, second))
+        return found
+
+    def store_couple(self, base: Value, index: Size, values: Sequence[Tile]) -> None:
+        vectors, (shared, moving) = self._vectors, self._indices.split(index)
+        lanes = frozenset(expr.symbols(moving))
+        first, second = (vectors.spread(self._ops.encoded(value), lanes) for value in values)
+        width, address = vectors.width(lanes), offset(vectors, base, self._indices.value(shared), first.dtype)
+        both = vectors.shuffle(first, second, [at // 2 + at % 2 * width for at in range(2 * width)])
+        vectors.effect("llvm.store", [both.value, address], alignment=first.dtype.itemsize)
 
     def squares(self, run: Sequence[Op]) -> dict[Op, list[Op]]:
         """Loads with lanes far apart that together read a square, which is contiguous the other way."""

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable
 from braze.dialects.algebra import expr
 from braze.dialects.algebra.expr import Size
 from braze.dialects.graph import Block, Op, Value, walk
-from braze.dialects.ops.loop import PROGRAM
-from braze.dialects.reducers import combine, identity
+from braze.dialects.ops.loop import PROGRAM, most_trips
+from braze.dialects.reducers import combine, decayed, identity
 from braze.dialects.types import DType
 from braze.passes.lower.common.tiles import Tile
 from braze.passes.lower.llvm.frame import BAD_INDEX, ZERO_DIVISOR, Frame, Section
@@ -45,6 +45,7 @@ class VectorPartLowering(Section):
         # Whether each checked index was in range.
         self._valid: dict[Value, Tile] = {}
         self._squares: dict[Op, list[Op]] = {}
+        self._couples: dict[Op, tuple[Op, Op]] = {}
         self._rules: dict[str, Callable[[Op], Tile | None]] = {
             "braze.constant": lambda op: self.ops.constant(op.attrs["value"], op.result.dtype),
             "braze.convert": lambda op: self._values[op.operands[0]],
@@ -79,6 +80,7 @@ class VectorPartLowering(Section):
         for _, group in itertools.groupby(ops, key=lambda op: bool(op.regions) or op.name == "loop.store"):
             run = list(group)
             self._squares |= self._memory.squares(run)
+            self._couples |= self._memory.couples(run)
             for op in run:
                 if (tile := self._rules.get(op.name, self._elementwise)(op)) is not None:
                     self._values[op.result] = self.ops.convert(tile, op.result.dtype)
@@ -131,6 +133,10 @@ class VectorPartLowering(Section):
         base, value, index = self.pointer(op.operands[0]), self._values[op.operands[1]], op.attrs["index"]
         if not self._marks.keys().isdisjoint(op.operands):
             self._raise(ZERO_DIVISOR, self._marked(op.operands), self._mask(op))
+        if couple := self._couples.get(op):
+            if op is couple[0]:
+                self._memory.store_couple(base, index, [self._values[store.operands[1]] for store in couple])
+            return
         mask = self._mask(op, *(self._valid[check] for check in op.operands[2:]))
         if kind := op.attrs.get("combine"):
             stride = self.indices.stride(self.indices.split(index)[1])
@@ -168,8 +174,8 @@ class VectorPartLowering(Section):
         words = vectors.joined([draw(counters, ops.constant(word, DType.I32)) for word in range(4)], lanes)
         return vectors.shuffle(words, words, [at % 4 * count + at // 4 for at in range(4 * count)], lanes)
 
-    def _along(self, op: Op) -> tuple[Tile, int]:
-        tile = self._values[op.operands[0]]
+    def _along(self, op: Op, operand: int = 0) -> tuple[Tile, int]:
+        tile = self._values[op.operands[operand]]
         tile = self.vectors.spread(self.ops.convert(tile, tile.dtype.wide), frozenset(op.attrs["axes"]))
         return tile, self.vectors.width(tile.lanes)
 
@@ -183,11 +189,21 @@ class VectorPartLowering(Section):
     def _scan(self, op: Op) -> Tile:
         """Each round adds the last lane of every other block to the block after it."""
         vectors, kind, (tile, width) = self.vectors, op.attrs["kind"], self._along(op)
-        nothing = vectors.spread(self.ops.constant(identity(kind, tile.dtype), tile.dtype), tile.lanes)
+        state = [self._along(op, at)[0] for at in range(len(op.operands))]
+        nothing = [
+            vectors.spread(self.ops.constant(identity(k, tile.dtype), tile.dtype), tile.lanes) for k in (kind, "prod")
+        ]
         for size in (1 << power for power in range(width.bit_length() - 1)):
             picks = [at // size * size - 1 if at & size else width + at for at in range(width)]
-            tile = combine(self.ops, kind, vectors.shuffle(tile, nothing, picks, tile.lanes), tile, tile.dtype)
-        return tile
+            before = [vectors.shuffle(x, none, picks, tile.lanes) for x, none in zip(state, nothing, strict=False)]
+            if state[1:]:
+                # Lanes with nothing before them stay as they are, even if their decay is not finite.
+                kept = [at if at & size else width + at for at in range(width)]
+                pairs = zip(decayed(self.ops, before, state), state, strict=True)
+                state = [vectors.shuffle(new, old, kept, tile.lanes) for new, old in pairs]
+            else:
+                state = [combine(self.ops, kind, *before, *state, tile.dtype)]
+        return state[0]
 
     def _loop(
         self,
@@ -210,9 +226,7 @@ class VectorPartLowering(Section):
         return [like._replace(value=value) for like, value in zip(start, vectors.scopes.add(loop).results, strict=True)]
 
     def _for(self, op: Op) -> None:
-        (block,), limit = op.regions, op.operands[1].op
-        if limit is None or limit.name != "loop.index":
-            raise ValueError("a loop's number of trips must be a loop.index")
+        (block,), trips = op.regions, most_trips(op)
         lanes = [frozenset(names) for names in op.attrs["loop.carried"]]
         inside = list(walk(block.ops))
         marked = bool(self._marks) or any(map(_divides, inside))
@@ -230,8 +244,10 @@ class VectorPartLowering(Section):
             self._block(block.ops[:-1])
             return tiles(block.ops[-1].operands)
 
-        trips = limit.attrs["value"]
-        bounds = self.ops.constant(0, DType.I64), self.indices.value(trips)
+        end = self.indices.value(trips)
+        if "loop.most" in op.attrs:
+            end = self.ops.apply("min", *(self.ops.convert(x, DType.I64) for x in (end, self._values[op.operands[1]])))
+        bounds = self.ops.constant(0, DType.I64), end
         bind(op.results, self._loop(op.attrs["loop.counter"], trips, *bounds, tiles(op.operands[3:]), body))
 
     def _if(self, op: Op) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from braze.dialects.graph import Block, Op, Raw, Value
-from braze.dialects.reducers import combine
+from braze.dialects.reducers import combine, decayed
 from braze.dialects.types import DType
 from braze.passes.lower.common.tiles import Tile, i32
 from braze.passes.lower.ttir.arithmetic import GpuArithmetic
@@ -21,10 +21,14 @@ def exchanged(tiles: Tiles, tile: Tile, axes: Sequence[str]) -> Tile:
 
 
 def _combiner(kinds: Sequence[str], operands: Sequence[Tile], end: str) -> Block:
+    """An operand with no kind is the decay of the one before it."""
     tiles = Tiles({}, [])
     left, right = ([tile._replace(value=Value(tile.element), lanes=frozenset()) for tile in operands] for _ in range(2))
     ops = GpuArithmetic(tiles)
-    results = [combine(ops, kind, a, b, a.dtype).value for kind, a, b in zip(kinds, left, right, strict=True)]
+    if len(kinds) < len(operands):
+        results = [tile.value for tile in decayed(ops, left, right)]
+    else:
+        results = [combine(ops, kind, a, b, a.dtype).value for kind, a, b in zip(kinds, left, right, strict=True)]
     return Block([tile.value for tile in (*left, *right)], [*tiles.scopes.open[0].ops, Op(end, results)])
 
 
@@ -47,10 +51,12 @@ def reduce(tiles: Tiles, kinds: Sequence[str], operands: Sequence[Tile], axes: S
     return [tile._replace(value=value, lanes=lanes) for tile, value in zip(operands, values, strict=True)]
 
 
-def scan(tiles: Tiles, kind: str, tile: Tile, lane: str) -> Tile:
-    attrs = {"axis": i32(tiles.axes(tile.lanes).index(lane)), "reverse": False}
-    op = Op("tt.scan", [tile.value], [tile.value.type], attrs, regions=[_combiner([kind], [tile], "tt.scan.return")])
-    return tile._replace(value=tiles.scopes.add(op).result)
+def scan(tiles: Tiles, kind: str, operands: Sequence[Tile], lane: str) -> Tile:
+    lanes = frozenset([lane]).union(*(tile.lanes for tile in operands))
+    state = [exchanged(tiles, tile, sorted(lanes)) for tile in operands]
+    values, attrs = [tile.value for tile in state], {"axis": i32(tiles.axes(lanes).index(lane)), "reverse": False}
+    op = Op("tt.scan", values, [v.type for v in values], attrs, regions=[_combiner([kind], state, "tt.scan.return")])
+    return state[0]._replace(value=tiles.scopes.add(op).results[0])
 
 
 def _matrix(tiles: Tiles, tile: Tile, rows: str, columns: str) -> Value:

@@ -60,7 +60,7 @@ class PartLowering:
             "loop.store": self._store,
             "loop.check": self._check,
             "loop.philox": self._philox,
-            "loop.scan": lambda op: across.scan(tiles, op.attrs["kind"], self._exchanged(op), *op.attrs["axes"]),
+            "loop.scan": self._scan,
             "loop.contract": self._contract,
             "loop.arrive": self._arrive,
             "scf.for": self._for,
@@ -182,6 +182,9 @@ class PartLowering:
             left, right = map(self._ops.to_tf32, (left, right))
         (rows, columns), (depth,) = op.attrs["lanes"], op.attrs["axes"]
         return across.contract(self._tiles, left, right, total, rows, columns, depth, tf32)
+
+    def _scan(self, op: Op) -> Tile:
+        return across.scan(self._tiles, op.attrs["kind"], [self._values[v] for v in op.operands], *op.attrs["axes"])
 
     def _exchanged(self, op: Op) -> Tile:
         return across.exchanged(self._tiles, self._values[op.operands[0]], op.attrs["axes"])

@@ -134,6 +134,8 @@ class CpuPlanner:
 
     def _accumulating(self) -> None:
         part = self.part
+        for axis in sorted(part.held):
+            self.tilings[axis] = Tiling(tile := self._tile(axis), ceil_divide(part.extents[axis], tile))
         others = [axis for axis in part.order if axis not in self.lanes and axis not in self.tilings]
         # Each trip along such an axis would compute a pair's value again.
         sharing = [axis for axis in others if self.pairwise and axis not in part.rows | part.bound | part.scanned]
@@ -141,7 +143,7 @@ class CpuPlanner:
             copies = max(1, SHARING // math.prod(tiling.unroll for tiling in self.tilings.values()))
             whole = self._is_short(axis, copies)
             self.tilings[axis] = Tiling(1, part.extents[axis]) if whole else Loop(1, copies)
-        for axis in self.lanes:
+        for axis in (axis for axis in self.lanes if axis not in part.held):
             self.tilings[axis] = self._along_lanes(axis, 1 if sharing or axis in part.scanned else 2)
         if not sharing and (blocked := self._blocked()):
             unroll = min(UNROLL, power_below(part.extents[blocked]))

@@ -113,7 +113,7 @@ class PartBuilder:
         """The streaming loads, then rounds of arithmetic and reductions, then the stores.
 
         A reduction across lanes holds barriers, which no load may cross. Loads that come first are all in flight at
-        once, and reductions that stand together share their barriers.
+        once, and reductions that stand together share their barriers. No load crosses a check either.
         """
         reduces = any(op.name in ("loop.reduce", "loop.scan") for op in run)
         rounds: dict[Op | None, float] = {}
@@ -125,7 +125,7 @@ class PartBuilder:
             elif reduces and self._streams(op) and not any(value.op in rounds for value in op.operands):
                 rounds[op] = -0.5
             else:
-                rounds[op] = after + 0.5 * (op.name == "loop.reduce")
+                rounds[op] = after + 0.5 * (op.name in ("loop.reduce", "loop.check"))
         _defer(run, rounds)
         ordered = sorted(run, key=rounds.__getitem__)
         stores = [op for op in ordered if op.name == "loop.store"]

@@ -14,6 +14,7 @@ from braze.passes.schedule.emit.builder import PartBuilder
 from braze.passes.schedule.emit.grid import Grid, Position
 from braze.passes.schedule.emit.kept import kept_values
 from braze.passes.schedule.emit.linearize import Instance, Linearizer, Point, States, instance_at
+from braze.passes.schedule.emit.ranged import longest_segment
 from braze.passes.schedule.stage import Stage
 from braze.passes.schedule.sweeps import Sweep
 
@@ -45,7 +46,14 @@ class CpuLinearizer(Linearizer):
         super().write_sweep(sweep)
         self._current.pop()
 
-    def _loop(self, axis: str, trips: Size, states: States, body: Callable[[Size, States], States]) -> States:
+    def _loop(
+        self,
+        axis: str,
+        trips: Size,
+        states: States,
+        body: Callable[[Size, States], States],
+        needed: Value | None = None,
+    ) -> States:
         if trips == 0:
             return states
         counter, grid = self.ops.fresh(f"{axis}_t"), self.grid
@@ -59,7 +67,9 @@ class CpuLinearizer(Linearizer):
             after = body(expr.symbol(counter), dict(zip(states, carried, strict=True)))
             return [after[instance] for instance in states]
 
-        return dict(zip(states, self.ops.loop(counter, trips, list(states.values()), lanes, trip), strict=True))
+        return dict(
+            zip(states, self.ops.loop(counter, trips, list(states.values()), lanes, trip, end=needed), strict=True)
+        )
 
     def _tile(self, axis: str, start: Size, end: Size | None = None) -> Position:
         return self.grid.tile(axis, self.grid.tilings[axis].tile, start, end)
@@ -108,6 +118,9 @@ class CpuLinearizer(Linearizer):
             start = whole * tiling.block + trip * tiling.tile
             return body([self._tile(axis, start, None if extent % tiling.tile == 0 else extent)], carried)
 
+        if not stores and not totals and (needed := longest_segment(self, axis, (node for node, _ in states))):
+            trips = expr.ceil_divide(extent, tiling.block)
+            return self._loop(axis, trips, states, lambda trip, carried: body(grid.block(axis, trip), carried), needed)
         whole, left = extent // tiling.block, expr.ceil_divide(extent % tiling.block, tiling.tile)
         first, trips = self._share(axis, tiling)
         if axis in grid.coordinates:
@@ -190,4 +203,4 @@ def _row(node: Node, point: Point, sweep: Sweep) -> Instance:
 
 def _carried_type(scan: Node) -> DType:
     """Eager keeps a running sum of floats in a double."""
-    return DType.F64 if scan.kind == "sum" and scan.dtype is DType.F32 else scan.dtype
+    return DType.F64 if (scan.kind, scan.dtype, len(scan.args)) == ("sum", DType.F32, 1) else scan.dtype

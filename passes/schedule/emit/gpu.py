@@ -11,7 +11,7 @@ from braze.dialects.types import DType
 from braze.passes.nest.nest import Node
 from braze.passes.schedule.cores import TiledProduct, is_tf32, on_cores, second_operand
 from braze.passes.schedule.emit.linearize import Linearizer, Point, Positions, States, instance_at
-from braze.passes.schedule.emit.ranged import Stretch, stretches
+from braze.passes.schedule.emit.ranged import Stretch, longest_segment, stretches
 from braze.passes.schedule.ranges import ranges_of
 
 
@@ -66,7 +66,9 @@ class GpuLinearizer(Linearizer):
             totals = [self.resume(*pair, total) for pair, total in zip(running, carried[len(states) :], strict=True)]
             return [*self.loops(axes[1:], dict(zip(states, carried, strict=False)), stores, scans).values(), *totals]
 
-        return dict(zip(states, ops.loop(counter, trips, start, lanes, body, self.stage.plan.cores), strict=False))
+        needed = None if stores or self.stage.plan.peel else longest_segment(self, axis, (node for node, _ in states))
+        results = ops.loop(counter, trips, start, lanes, body, self.stage.plan.cores, needed)
+        return dict(zip(states, results, strict=False))
 
     def _stretch(self, stretch: Stretch, axes: Sequence[str], states: States) -> States:
         ops, grid, axis, holding = self.ops, self.grid, axes[0], self.holding

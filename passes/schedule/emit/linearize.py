@@ -128,7 +128,7 @@ class Linearizer(abc.ABC):
                 values[instance] = self.buffers(node.tensor)
             elif node.op == "scan":
                 assert not self.grid.tilings[node.axes[0]].loop, "a scan in a loop must carry its total"
-                values[instance] = self.across("loop.scan", node.kind, values[instance_at(node.args[0], point)], node)
+                values[instance] = self.scanned(node, [values[instance_at(arg, point)] for arg in node.args])
             else:
                 inputs = [values[instance_at(source, point)] for source in node.inputs]
                 values[instance] = self.ops.pure(self.op_at(node, point, inputs))
@@ -139,6 +139,10 @@ class Linearizer(abc.ABC):
         lanes = self.lanes(node.axes, {axis: self.open[axis][0] for axis in node.axes})
         self.ops.loc = node.loc
         return self.ops.value(op, [value], value.type, kind=kind, axes=tuple(lanes)) if lanes else value
+
+    def scanned(self, scan: Node, operands: list[Value]) -> Value:
+        lane, self.ops.loc = self.open[scan.axes[0]][0].lane, scan.loc
+        return self.ops.value("loop.scan", operands, scan.dtype, kind=scan.kind, axes=(lane,)) if lane else operands[0]
 
     def elements(self, node: Node, point: Point) -> list[Partial]:
         """The states of the single elements that a reduction takes in this trip."""
@@ -208,10 +212,29 @@ class Linearizer(abc.ABC):
     def resume(self, scan: Node, point: Point, before: Value) -> Value:
         """Scan this trip's tile on from the total of the earlier ones, and return the new total. It may be wider."""
         ops, kind, value = self.ops, scan.kind, self.value(scan.args[0], point)
-        local = self.across("loop.scan", kind, value, scan)
+        if scan.args[1:]:
+            return self._recur(scan, point, value, before)
+        local = self.scanned(scan, [value])
         self.values[instance_at(scan, point)] = combine(ops, kind, ops.convert(before, scan.dtype), local, scan.dtype)
         total = ops.convert(self.across("loop.reduce", kind, value, scan), before.dtype)
         return combine(ops, kind, before, total, before.dtype)
+
+    def _recur(self, scan: Node, point: Point, value: Value, before: Value) -> Value:
+        """A linear recurrence takes the state so far into its first lane, and leaves the new one in its last."""
+        ops, decay, axis = self.ops, self.value(scan.args[1], point), scan.axes[0]
+        state = ops.apply("add", ops.apply("mul", decay, before), value)
+        if not (name := self.open[axis][0].lane):
+            self.values[instance_at(scan, point)] = state
+            return state
+        lane = expr.symbol(name)
+        first, last = (
+            ops.value("loop.test", [], DType.BOOL, mask=(at,))
+            for at in (-lane, lane + 1 - self.grid.tilings[axis].tile)
+        )
+        states = self.values[instance_at(scan, point)] = self.scanned(
+            scan, [ops.apply("select", first, state, value), decay]
+        )
+        return self.across("loop.reduce", "sum", ops.apply("select", last, states, ops.constant(0, scan.dtype)), scan)
 
 
 def _empty(node: Node) -> float:

@@ -10,6 +10,7 @@ from braze.dialects.graph import Value
 from braze.dialects.reducers import Number, identity
 from braze.dialects.types import DType
 from braze.passes.nest.nest import Node
+from braze.passes.nest.ragged import segment_length
 from braze.passes.schedule.emit.linearize import Linearizer
 from braze.passes.schedule.ranges import Ranges
 
@@ -71,3 +72,13 @@ def stretches(writer: Linearizer, axis: str, ranges: Ranges) -> list[Stretch]:
         Stretch(plain.value, lambda trip: trip + first, whole, frozenset(own.condition for own in ranges.plain)),
         Stretch((high - low - plain).value, beside, blocks),
     ]
+
+
+def longest_segment(writer: Linearizer, axis: str, reductions: Iterable[Node]) -> Value | None:
+    """In blocks, for a loop that only reduces segments."""
+    lengths, block = list(map(segment_length, dict.fromkeys(reductions))), writer.grid.tilings[axis].block
+    known = [expr.ceil_divide(length, block) for length in lengths if length is not None]
+    if not known or len(known) < len(lengths) or axis in writer.grid.coordinates:
+        return None
+    trips: Value = _extreme(writer, "max", (writer.stage.nest.node("index", DType.I64, index=e) for e in known)).value
+    return trips

@@ -11,10 +11,11 @@ from braze.passes.schedule.gpu.pairwise import plan_pairwise
 from braze.passes.schedule.gpu.pointwise import Pointwise
 from braze.passes.schedule.gpu.products import plan_products
 from braze.passes.schedule.gpu.rows import MatrixVector, Rows
+from braze.passes.schedule.gpu.segments import Segmented
 from braze.passes.schedule.part import Part
 from braze.passes.schedule.plan import Plan, Tiling
 
-STREAMING = (Pointwise, Downward, ColumnPartials, MatrixVector, Rows)
+STREAMING = (Pointwise, Segmented, Downward, ColumnPartials, MatrixVector, Rows)
 
 
 def plan_streaming(part: Part, may_split: bool) -> Plan:
@@ -28,6 +29,8 @@ def finishing_plan(part: Part, rows: Mapping[str, Tiling]) -> Plan:
 
 def offers(part: Part, may_split: bool) -> list[Plan]:
     """Lanes cannot compete with tensor cores, which all products but those in full f32 have."""
+    if part.ragged:
+        return [plan_streaming(part, may_split)]
     products = plan_products(part, may_split)
     tiled = [node for node in part.accumulations if products and on_cores(node, products)]
     if products and not all(map(is_full_f32, tiled)):

@@ -61,7 +61,7 @@ class Streaming(abc.ABC):
         elif constraints.strategy == "resident":
             self.limit = MOST_LANES
         if fixed is None and constraints.strategy in (None, "split"):
-            self._choose_splits(part.cases | (part.ordered if may_split else part.bound))
+            self._choose_splits(part.cases | part.held | (part.ordered if may_split else part.bound))
         self.fits = all(self.held(space) <= self.limit for space in part.spaces)
         if constraints.strategy == "resident" and not self.fits:
             raise ValueError(f"the strategy 'resident' needs rows of at most {MOST_LANES} elements")
@@ -114,6 +114,9 @@ class Streaming(abc.ABC):
         return min(
             LOOP_UNROLL, max(1, 4 * self.tile // (beside * tile)), ceil_divide(max(self.part.extents[axis], 1), tile)
         )
+
+    def ordered_loop(self, axis: str) -> Tiling:
+        return Tiling(1, LOOP_UNROLL, loop=True)
 
     def resident_warps(self, lanes: int, block: int) -> int:
         """For a program with no loop, whose largest tile has `lanes`, and `block` elements with its copies."""
@@ -193,9 +196,11 @@ class Streaming(abc.ABC):
         forced = dict(self.constraints.tiles).get(axis)
         if axis in part.ordered & part.scanned:
             return Tiling(loop=True)
+        if axis in part.held - part.cases:
+            return Tiling(power_above(extent))
         if axis in part.ordered | part.cases:
             short = part.is_static(axis) and 0 < extent <= MOST_COPIES
-            return Tiling(1, extent) if short else Tiling(1, LOOP_UNROLL, loop=True)
+            return Tiling(1, extent) if short else self.ordered_loop(axis)
         if not self._is_outer(axis) and self._fits_whole(axis):
             if not forced:
                 return self._whole(axis)

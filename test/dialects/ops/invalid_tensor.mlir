@@ -359,3 +359,51 @@ func.func @main(%a: tensor<4x4xf32>, %b: tensor<4x4xf32>, %c: tensor<3xf32>) {
   %r = "braze.contract"(%a, %b, %c) : (tensor<4x4xf32>, tensor<4x4xf32>, tensor<3xf32>) -> tensor<4x4xf32>
   return
 }
+
+// -----
+
+func.func @main(%a: tensor<4xf32>) {
+  // expected-error @+1 {{takes a decay only for a sum of floats}}
+  %r = "braze.scan"(%a, %a) {kind = "max", dim = 0} : (tensor<4xf32>, tensor<4xf32>) -> tensor<4xf32>
+  return
+}
+
+// -----
+
+func.func @main(%a: tensor<4xf32>) {
+  // expected-error @+1 {{can be ordered only with a decay}}
+  %r = "braze.scan"(%a) {kind = "sum", dim = 0, ordered = true} : (tensor<4xf32>) -> tensor<4xf32>
+  return
+}
+
+// -----
+
+func.func @main(%a: tensor<4xf32>, %b: tensor<1xf32>) {
+  // expected-error @+1 {{needs a decay of its source's shape}}
+  %r = "braze.scan"(%a, %b) {kind = "sum", dim = 0} : (tensor<4xf32>, tensor<1xf32>) -> tensor<4xf32>
+  return
+}
+
+// -----
+
+func.func @main(%a: tensor<4xf32>, %e: tensor<2xi64>) {
+  // expected-error @+1 {{reduces segments of one dimension, to one value}}
+  %r = "braze.reduce"(%a, %e, %e) {kind = "argmax", dims = [0]} : (tensor<4xf32>, tensor<2xi64>, tensor<2xi64>) -> tensor<2xi64>
+  return
+}
+
+// -----
+
+func.func @main(%a: tensor<4xf32>, %e: tensor<2xi64>) {
+  // expected-error @+1 {{needs starts and ends of i64 and of shape [2]}}
+  %r = "braze.reduce"(%a, %e) {kind = "sum", dims = [0]} : (tensor<4xf32>, tensor<2xi64>) -> tensor<2xf32>
+  return
+}
+
+// -----
+
+func.func @main(%a: tensor<4x3xf32>, %e: tensor<2x2xi64>) {
+  // expected-error @+1 {{keeps the other dimensions}}
+  %r = "braze.reduce"(%a, %e, %e) {kind = "sum", dims = [0]} : (tensor<4x3xf32>, tensor<2x2xi64>, tensor<2x2xi64>) -> tensor<2x2xf32>
+  return
+}

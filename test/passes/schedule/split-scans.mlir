@@ -27,3 +27,25 @@ func.func @many_rows(%x: !t) -> !r {
   %s = "braze.scan"(%x) {kind = "sum", dim = 1} : (!t) -> !r
   return %s : !r
 }
+
+// -----
+
+// A recurrence keeps two totals: its last state, and the product of its decays.
+// CHECK-LABEL: func.func @recurrence
+// CHECK-COUNT-2: "loop.scratch"
+// CHECK: kind = "prod"
+!t = tensor<4x1048576xf32>
+func.func @recurrence(%x: !t, %a: !t) -> !t {
+  %s = "braze.scan"(%x, %a) {kind = "sum", dim = 1} : (!t, !t) -> !t
+  return %s : !t
+}
+
+// -----
+
+// CHECK-LABEL: func.func @in_order
+// CHECK-NOT: "loop.scratch"
+!t = tensor<4x1048576xf32>
+func.func @in_order(%x: !t, %a: !t) -> !t {
+  %s = "braze.scan"(%x, %a) {kind = "sum", dim = 1, ordered = true} : (!t, !t) -> !t
+  return %s : !t
+}
