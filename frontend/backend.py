@@ -23,6 +23,7 @@ from braze.frontend.progress import progress, without_collection
 from braze.frontend.report import open_reports, recorder
 from braze.frontend.saved.program import SavedProgram
 from braze.frontend.tracing.decompositions import cumprod_backward, decompositions
+from braze.frontend.tracing.loops import replace_recurrences
 from braze.frontend.tracing.lost_calls import refused_in_eager
 from braze.frontend.tracing.masks import drop_constant_masks
 from braze.frontend.tracing.written_layouts import keep_written_layouts
@@ -93,6 +94,7 @@ def _trace(
     drop_constant_masks(graph)
     keep_written_layouts(graph)
     inline_regions(graph)
+    replace_recurrences(graph)
     write_out_attention(graph, chosen)
     cache = cache_for(chosen, open_reports())
     cache = cache if cache and bundle is None and not aot_cache.obstacle(graph, example_inputs) else None

@@ -28,6 +28,7 @@ from braze.frontend.fx.locations import place
 from braze.frontend.fx.marks import EXPOSED
 from braze.frontend.fx.traced import graph_device
 from braze.frontend.importer.graph import Importer
+from braze.frontend.importer.pairs import with_complex
 from braze.frontend.progress import progress, without_collection
 from braze.frontend.report import GraphReport, Report, open_reports, recorder, timeline
 from braze.frontend.report.findings import Finding
@@ -79,10 +80,13 @@ class CompiledGraph(OutputCode):
         body = functools.cache(
             functools.partial(CompiledGraph, "body", options=options, reports=reports, bundle=bundle)
         )
-        importer = Importer(graph, self._device, options.rng == "eager", body)
+        importer = Importer(
+            graph, self._device, options.rng == "eager", body, packs=not (options.verify or stops_at_nan)
+        )
         try:
             with internals.unset_fake_temporarily(), clock.phase("the importer"):
                 module, self._objects, self._constants, self._fixed = importer.run()
+                self._complex = importer.complex_inputs, importer.complex_outputs
         except Exception as error:
             blame(error, "importer", importer.builder.loc)
             raise
@@ -219,6 +223,7 @@ class CompiledGraph(OutputCode):
             "bodies": [name for name, x in self._objects.items() if isinstance(x, CompiledGraph)],
             "constants": self._constants,
             "fixed": self._fixed,
+            "complex": self._complex,
             "donated": tuple(self._donated),
             "aliases": list(map(tuple, self._aliases)),
         }
@@ -238,6 +243,7 @@ class CompiledGraph(OutputCode):
         if not same_source:
             self._module = pass_results.dumps(text.from_mlir(text.parse_mlir(saved["text"])))
         self._donated, self._aliases = saved["donated"], [aliases.Alias(*alias) for alias in saved["aliases"]]
+        self._complex = saved["complex"]
         self._graph = self._verifier = None
         self._begin((), bundle)
         return self
@@ -253,7 +259,7 @@ class CompiledGraph(OutputCode):
             aliases.restore(shared, outputs)
             return outputs
 
-        return run_graph if constants or fixed or shared else run
+        return with_complex(run_graph if constants or fixed or shared else run, *self._complex)
 
     def prepare_for_serialization(self) -> None:
         held = [each for each in self._objects.values() if each is not run_in_chunks and each is not control.region]

@@ -45,6 +45,7 @@ _OPS = {
         _scaled_grouped_mm _weight_int4pack_mm _weight_int8pack_mm _trilinear _euclidean_dist
         convolution _convolution convolution_backward cudnn_convolution cudnn_convolution_transpose conv_tbc
         *attention* _transformer_encoder_layer_fwd _cudnn_rnn _cudnn_rnn_backward
+        _fft_r2c _fft_c2c _fft_c2r
         sort topk kthvalue median nanmedian mode searchsorted bucketize
         multinomial randperm poisson binomial _standard_gamma _sample_dirichlet
         """,

@@ -27,6 +27,7 @@ from braze.frontend.fx.call_kinds import draws_random, is_foreign, kind
 from braze.frontend.fx.marks import EXPOSED
 from braze.frontend.fx.traced import examples, is_forward, storage
 from braze.frontend.importer.rules import RULES
+from braze.frontend.importer.rules.signals.convolution import rename_small_convolutions
 from braze.frontend.importer.statistics import split_statistics
 from braze.runtime.options import Options
 
@@ -77,6 +78,7 @@ def partition(options: Options, joint: GraphModule, inputs: Any, **settings: Any
     mask_filled_slices(joint.graph)
     prepare_attention(joint, options)
     split_statistics(joint.graph)
+    rename_small_convolutions(joint.graph)
     _merge_equal_nodes(joint.graph)
     recompute_large_reductions(joint.graph)
     ties = find_ties(joint.graph)

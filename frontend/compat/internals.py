@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import sys
 from collections.abc import Callable
 from typing import Any, cast
@@ -57,6 +58,17 @@ def mutates(target: Any) -> bool:
 def is_unchanged(tensor: torch.Tensor) -> bool:
     """Whether no op that counts versions has written it, or a view of it, since it was made."""
     return not tensor.is_inference() and tensor._version == 0
+
+
+def below_autograd() -> Any:
+    """Inside, an op goes to the kernel beneath its derivative."""
+    return torch._C._AutoDispatchBelowAutograd()
+
+
+def mark_cacheable(node: torch.fx.Node) -> None:
+    """For a call of one of Braze's functions in Dynamo's graph. A key covers their source already."""
+    if inspect.isfunction(node.target):
+        node.meta.update(is_wrapped=True, user_cache_hash="braze")
 
 
 def running_derivative() -> str:

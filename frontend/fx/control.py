@@ -1,4 +1,4 @@
-"""`torch.cond`, `torch.while_loop` and regions: each body is compiled as a graph, and the host chooses what to run."""
+"""`cond`, `while_loop`, `scan` and regions: each body is compiled as a graph, and the host chooses what to run."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -29,9 +29,19 @@ def while_loop(goes_on: Body, step: Body, start: Sequence[Any], fixed: Sequence[
     return [x.clone() if isinstance(x, torch.Tensor) else x for x in state] if state is first else state
 
 
+def scan(step: Body, start: Sequence[Any], xs: Sequence[torch.Tensor], fixed: Sequence[Any]) -> list[Any]:
+    trips = [list(start)]
+    for slices in zip(*xs, strict=True):
+        # The step was traced on copies.
+        trips.append(step([*trips[-1][: len(start)], *map(torch.clone, slices), *fixed]))
+    columns = list(zip(*trips[1:], strict=True))[len(start) :]
+    return [*trips[-1][: len(start)], *(None if ys[0] is None else torch.stack(ys) for ys in columns)]
+
+
 RUNNERS: dict[Any, Callable[..., list[Any]]] = {
     torch.ops.higher_order.cond: cond,
     torch.ops.higher_order.while_loop: while_loop,
+    torch.ops.higher_order.scan: scan,
     REGION: region,
     run_in_chunks: run_in_chunks,
 }

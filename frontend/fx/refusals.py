@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
+from torch.fx import Node, map_arg
 
 from braze.frontend.compat import internals
 from braze.frontend.compat.internals import OpOverload
@@ -21,6 +22,9 @@ from braze.frontend.fx import call_kinds
 LIMITS = (1, 8)
 # It is then tried at the sizes that were traced, if no tensor has more elements than this.
 MOST_ELEMENTS = 1 << 24
+
+# These refuse offsets of zero, so a trial says nothing of them. Their rules check the types themselves.
+_RAGGED = ("segment_reduce", "_jagged_to_padded_dense_forward", "_padded_dense_to_jagged_forward", "repeat_interleave")
 
 _CPU = torch.device("cpu")
 _USUAL_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -127,7 +131,7 @@ def _trials(op: OpOverload, args: Any, kwargs: Any, tensors: list[torch.Tensor],
 def refusal(op: OpOverload, args: Any, kwargs: Any, results: Any = ()) -> Exception | None:
     """Eager's error, if it refuses these traced arguments. `results` are the traced results, where they are known."""
     # A view has no kernel, and torch chooses one of a library's only for a call that it takes.
-    if op.is_view or op.__name__.startswith(("cudnn", "miopen")):
+    if op.is_view or op.__name__.startswith(("cudnn", "miopen", *_RAGGED)):
         return None
     leaves = internals.tree_leaves((args, kwargs))
     tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
@@ -156,3 +160,8 @@ def refusal(op: OpOverload, args: Any, kwargs: Any, results: Any = ()) -> Except
         _undecided.add(key)
         return None
     return errors[-1]
+
+
+def is_refused(node: Node) -> bool:
+    args, kwargs = map_arg((node.args, node.kwargs), lambda operand: operand.meta.get("val"))
+    return isinstance(node.target, OpOverload) and bool(refusal(node.target, args, kwargs, node.meta["val"]))

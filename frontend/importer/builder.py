@@ -5,7 +5,7 @@ Arithmetic keeps narrow floats in f32. The importer rounds a rule's result to ea
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -19,6 +19,7 @@ from braze.dialects.ops.tensor import CALL, coordinates
 from braze.dialects.reducers import REDUCERS
 from braze.dialects.types import DType, TensorType, Type
 from braze.frontend.compat.internals import saturates_e4m3
+from braze.passes.typical import hint
 
 Operand: TypeAlias = "Tensor | Size | float"
 
@@ -27,6 +28,7 @@ DRAW_OFFSET = 4
 # Ops that round their result to whatever narrow type they are given.
 ROUNDING = {f"braze.{name}" for name in (*ELEMENTWISE, "reduce", "scan", "constant")} - {"braze.bitcast"}
 LARGEST_E4M3 = 448.0
+FEW_ON_A_CPU = 1 << 15
 
 
 class Decline(Exception):
@@ -157,13 +159,19 @@ def memory_order(type: TensorType) -> list[int]:
 
 
 class Builder:
-    """`outs` holds the types that eager gives the results of the op being imported, with None for an absent one."""
+    """`outs` holds the types that eager gives the results of the op being imported, with None for an absent one.
 
-    def __init__(self, facts: Facts) -> None:
+    `library` calls an op that stays with torch, given its arguments, its keywords and the types of its results.
+    """
+
+    def __init__(self, facts: Facts, library: Callable[..., list[Tensor]]) -> None:
+        self.library = library
         self.ops: list[Op] = []
         self.facts = facts
         self.loc = UNKNOWN
         self.outs: list[Any] = []
+        # The positions of the results that the graph reads.
+        self.used: set[int] = set()
         self.device: str | None = None
         self.on_gpu = False
         # Whether float sums must give the same bits under every schedule.
@@ -177,6 +185,14 @@ class Builder:
     def out(self) -> TensorType:
         type: TensorType = self.outs[0]
         return type
+
+    def hint(self, size: Size) -> int:
+        """As it was traced. That may choose between ways that are all right."""
+        return hint(size, self.facts.symbols)
+
+    def require_gpu_or_few(self, elements: Size) -> None:
+        """For a rule whose code is slower on a CPU than ATen's, but for the cost of a call."""
+        decline_if(not self.on_gpu and self.hint(elements) > FEW_ON_A_CPU)
 
     def append(self, name: str, operands: Iterable[Value], types: Iterable[Type], attrs: dict[str, Any]) -> Op:
         self.ops.append(Op(name, operands, types, attrs, self.loc))
@@ -292,10 +308,22 @@ class Builder:
         order = {"ordered": True} if self.ordered and dtype.is_float and reducer.rounds else {}
         return self.pure("braze.reduce", [x.value], self.type(shape, dtype), kind=kind, dims=dims, **order)
 
-    def scan(self, kind: str, x: Tensor, dim: int) -> Tensor:
+    def segments(self, kind: str, x: Tensor, dim: int, starts: Tensor, ends: Tensor) -> Tensor:
+        """Reduce each stretch of `dim` from a start up to its end. Those broadcast to the result."""
+        shape = broadcast_shapes([starts.shape, [1 if at == dim else size for at, size in enumerate(x.shape)]])
+        # The two share a type.
+        type = TensorType.dense(shape, DType.I64, self.device)
+        index = tuple(broadcast_index(starts.shape, len(shape)))
+        edges = [self.pure("braze.view", [edge.to(DType.I64).value], type, index=index) for edge in (starts, ends)]
+        operands = [x.value, *(edge.value for edge in edges)]
+        return self.pure("braze.reduce", operands, self.type(shape, x.dtype.wide), kind=kind, dims=(dim,))
+
+    def scan(self, kind: str, x: Tensor, dim: int, *decay: Tensor, ordered: bool = False) -> Tensor:
         if not x.rank:
             return x
-        return self.pure("braze.scan", [x.value], self.type(x.shape, x.dtype.wide), kind=kind, dim=dim)
+        operands = [each.value for each in (x, *decay)]
+        order = {"ordered": True} if ordered else {}
+        return self.pure("braze.scan", operands, self.type(x.shape, x.dtype.wide), kind=kind, dim=dim, **order)
 
     def random(self, shape: Sequence[Size]) -> Tensor:
         """Fresh random words. One call reads the generator for all the draws of a graph."""

@@ -1,5 +1,6 @@
 """Gives traced values their types, and builds the calls of everything that is not generated code."""
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -35,7 +36,7 @@ class Calls:
     def __init__(self, device: torch.device, env: dict[Node, Any]) -> None:
         self.device, self.env = device, env
         self.sizes = SizeConverter(lambda function, args, type: self.emit(function, args, {}, [type], kind="host")[0])
-        self.builder = Builder(self.sizes.facts)
+        self.builder = Builder(self.sizes.facts, functools.partial(self.emit, kind="library"))
         self.objects: dict[str, Any] = {}
         # Arguments that only calls can read and write, so that those calls must keep their order.
         self.mutated_objects: set[Node] = set()

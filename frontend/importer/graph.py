@@ -3,6 +3,7 @@
 Each node becomes what a rule makes of it, or else a call. Either way its value has the type that eager gives it.
 """
 
+import contextlib
 import inspect
 import operator
 from collections.abc import Callable
@@ -23,12 +24,13 @@ from braze.frontend.fx import call_kinds, control
 from braze.frontend.fx.chunk_loop import NOTE
 from braze.frontend.fx.locations import location
 from braze.frontend.fx.marks import CALLED, ORDERED
-from braze.frontend.fx.refusals import refusal
+from braze.frontend.fx.refusals import is_refused
 from braze.frontend.fx.storage_ops import storage_bound
 from braze.frontend.fx.traced import examples, is_plain, repair_examples, storage
 from braze.frontend.importer import user_ops
 from braze.frontend.importer.builder import ROUNDING, Decline, Tensor, decline_if
 from braze.frontend.importer.calls import Calls
+from braze.frontend.importer.pairs import Pairs, has_complex
 from braze.frontend.importer.rules import RULES, Rule
 
 aten = torch.ops.aten
@@ -60,16 +62,25 @@ class Imported(NamedTuple):
 class Importer:
     """In `env`, a tensor or a number on the host is a `Tensor`, an integer is a `Size`, and an object is a `Value`.
 
-    `compile_body` compiles the subgraphs of control flow.
+    `compile_body` compiles the subgraphs of control flow. With `packs`, the caller converts complex inputs and outputs.
     """
 
     def __init__(
-        self, graph: GraphModule, device: torch.device, eager_rng: bool, compile_body: Callable[[GraphModule], Any]
+        self,
+        graph: GraphModule,
+        device: torch.device,
+        eager_rng: bool,
+        compile_body: Callable[[GraphModule], Any],
+        packs: bool = False,
     ) -> None:
         self.graph, self.device, self.eager_rng, self._compile_body = graph, device, eager_rng, compile_body
         self.env: dict[Node, Any] = {}
         self.calls = Calls(device, self.env)
         self.sizes, self.builder = self.calls.sizes, self.calls.builder
+        self._pairs, self._packs = Pairs(self.calls), packs
+        # The complex inputs and outputs that the module has as real tensors, and whether each is conjugated.
+        self.complex_inputs: dict[int, bool] = {}
+        self.complex_outputs: dict[int, bool] = {}
         self.args: list[Value] = []
         self.constants: list[torch.Tensor] = []
         self._numbers: dict[Value, Tensor] = {}
@@ -79,12 +90,7 @@ class Importer:
 
     def run(self) -> Imported:
         repair_examples(self.graph)
-        for node in self.graph.graph.find_nodes(op="placeholder"):
-            self.args.append(Value(self.calls.type_of(node.meta.get("val"))))
-            self.env[node] = self.calls.wrap(self.args[-1], node.meta.get("val"))
-            if self.args[-1].type == OBJECT and any(internals.mutates(user.target) for user in node.users):
-                self.calls.mutated_objects.add(node)
-        self.sizes.in_signature = False
+        self._arguments(self.graph.graph.find_nodes(op="placeholder"))
         for node in self.graph.graph.nodes:
             if node.op == "get_attr":
                 self.env[node] = self._attribute(node)
@@ -92,12 +98,25 @@ class Importer:
                 self.builder.loc = location(node)
                 self.env[node] = self._import(node)
         fixed = self._return(self.graph.graph.output_node().args[0])
-        main = Function("main", self.args, _live(self.builder.ops))
+        main = Function("main", self.args, _live(self.builder.ops, self._pairs.optional))
         module = Module(main, symbols=self.sizes.facts.symbols, attrs={"braze.device": str(self.device)})
         notes = [node.meta[NOTE] for node in self.graph.graph.nodes if NOTE in node.meta]
         if choices := (*notes, *self._product_choices):
             module.attrs["braze.product_choices"] = choices
         return Imported(module, self.calls.objects, self.constants, fixed)
+
+    def _arguments(self, nodes: list[Node]) -> None:
+        packed = self.complex_inputs
+        for at, node in enumerate(nodes):
+            example, is_written = node.meta.get("val"), any(internals.mutates(user.target) for user in node.users)
+            if self._packs and self._pairs.can_pack(example) and not is_written:
+                packed[at] = example.is_conj()
+            self.args.append(Value(self._pairs.memory_type(example) if at in packed else self.calls.type_of(example)))
+            self.env[node] = self.calls.wrap(self.args[-1], example)
+            if self.args[-1].type == OBJECT and is_written:
+                self.calls.mutated_objects.add(node)
+        self.sizes.in_signature = False
+        self.env.update((nodes[at], self._pairs.hold(self.env[nodes[at]], is_conj)) for at, is_conj in packed.items())
 
     def _attribute(self, node: Node) -> Any:
         held = operator.attrgetter(str(node.target))(self.graph)
@@ -129,6 +148,10 @@ class Importer:
             return None
         if target is aten.copy_.default and isinstance(args[0], Tensor) and args[0].value.op is None:
             return self._assign(args[0], args[1])
+        # A kernel that read a written object would not keep its place among the calls.
+        if has_complex(node) and not self.calls.mutated_objects and node not in self._by_storage:
+            with contextlib.suppress(Decline):
+                return self._pairs.apply(node, args, kwargs)
         rule = RULES.get(target)
         if rule is None or node.meta.get("unbacked_bindings"):
             self._note_call(target, "Braze has no rule for it")
@@ -159,12 +182,14 @@ class Importer:
         builder.outs = [
             None if leaf is None else self.calls.type_of(leaf) for leaf in (example if several else [example])
         ]
+        items = [user.args[1] for user in node.users if user.target is operator.getitem]
+        builder.used = set(cast(Any, items)) if len(items) == len(node.users) else set(range(len(builder.outs)))
         present = [type for type in builder.outs if type is not None]
         decline_if(not present or not all(isinstance(type, TensorType) for type in present))
         decline_if(len({type.device for type in present}) > 1)
         decline_if(rule.hides_alias and storage(example) in self._returned)
         decline_if(CALLED in node.meta, node.meta.get(CALLED, ""))
-        decline_if(node in self._by_storage or _is_refused(node))
+        decline_if(node in self._by_storage or is_refused(node))
         builder.device, builder.ordered = present[0].device, ORDERED in node.meta
         builder.on_gpu = (builder.device or self.device.type).startswith("cuda")
         sources: list[Value] = []
@@ -252,6 +277,8 @@ class Importer:
         returned, fixed = [], {}
         for at, output in enumerate(outputs if isinstance(outputs, list | tuple) else [outputs]):
             result = self.env[output] if isinstance(output, Node) else output
+            if self._packs and (memory := self._pairs.memory_of(result)):
+                result, self.complex_outputs[at] = memory, output.meta["val"].is_conj()
             if isinstance(result, Tensor):
                 is_tensor = isinstance(result.value.type, TensorType)
                 returned.append(owned(result.value, storage(output.meta.get("val"))) if is_tensor else result.value)
@@ -265,19 +292,14 @@ class Importer:
         return fixed
 
 
-def _is_refused(node: Node) -> bool:
-    args, kwargs = map_arg((node.args, node.kwargs), lambda operand: operand.meta.get("val"))
-    return isinstance(node.target, internals.OpOverload) and bool(refusal(node.target, args, kwargs, node.meta["val"]))
-
-
-def _live(ops: list[Op]) -> list[Op]:
+def _live(ops: list[Op], optional: set[Op]) -> list[Op]:
     """Drop what rules built and did not use. A call stays unless it only computes numbers: it may bind symbols."""
     used: set[Value] = set()
     kept = []
     for op in reversed(ops):
         numbers = all(isinstance(result.type, DType) for result in op.results)
         if (
-            (op.name == CALL and ("effect" in op.attrs or not numbers))
+            (op.name == CALL and op not in optional and ("effect" in op.attrs or not numbers))
             or not op.results
             or not used.isdisjoint(op.results)
         ):

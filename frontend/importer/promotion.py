@@ -71,7 +71,7 @@ def promote(b: Builder, x: Any, dtype: DType, round_numbers: bool = False) -> An
     return b.constant(x, number_type)
 
 
-def elementwise(names: str, operands: int = 1, round_numbers: bool = False) -> Callable[[F], F]:
+def elementwise(names: str, operands: int = 1, round_numbers: bool = False, cheap: bool = True) -> Callable[[F], F]:
     """Register a function whose first `operands` arguments are promoted to the result's type. It gets no builder."""
 
     def register(function: F) -> F:
@@ -80,7 +80,7 @@ def elementwise(names: str, operands: int = 1, round_numbers: bool = False) -> C
             promoted = [promote(b, x, b.out.dtype, round_numbers) for x in args[:operands]]
             return function(*promoted, *args[operands:], **kwargs)
 
-        rule(names, cheap=True)(build)
+        rule(names, cheap=cheap)(build)
         return function
 
     return register

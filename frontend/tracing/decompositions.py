@@ -7,7 +7,13 @@ from typing import Any
 
 import torch
 
-from braze.frontend.compat.internals import get_decompositions, suggest_memory_format, tree_leaves, tree_map_only
+from braze.frontend.compat.internals import (
+    get_decompositions,
+    size_hint,
+    suggest_memory_format,
+    tree_leaves,
+    tree_map_only,
+)
 from braze.frontend.fx.refusals import refusal
 from braze.frontend.fx.storage_ops import SCATTERS
 from braze.frontend.importer.registry import overloads
@@ -166,18 +172,17 @@ def _affine_grid(theta: torch.Tensor, *args: Any) -> Any:
     return _named("affine_grid_generator")[aten.affine_grid_generator.default](theta, *args)
 
 
-def _grid_sampler(x: torch.Tensor, grid: torch.Tensor, mode: int, padding: int, *args: Any) -> Any:
-    """Unless the padding is zeros, eager reads a NaN coordinate as -1. In a narrow type, it rounds the coordinates."""
-    if x.element_size() < 4:
+def _real_fft(x: torch.Tensor, dims: list[int], *args: Any) -> Any:
+    """With MKL, eager's result has the transformed dimensions innermost, and the traced one does not."""
+
+    def by_stride(some: Any) -> list[int]:
+        return sorted(some, key=lambda dim: -size_hint(x.stride(dim)))
+
+    order = [*by_stride(dim for dim in range(x.dim()) if dim not in dims), *by_stride(dims[:-1]), dims[-1]]
+    if not x.is_cpu or not torch.backends.mkl.is_available() or order == sorted(order):
         return NotImplemented
-    grid = grid.masked_fill(grid.isnan(), -1) if padding else grid
-    sample = _named("grid_sampler_2d")[aten.grid_sampler_2d.default]
-    # For a point outside, the decomposition takes zero times the first pixel. One that is not finite is added apart.
-    first = (torch.arange(x.shape[2] * x.shape[3], device=x.device) == 0).view(x.shape[2:])
-    odd = x[..., :1, :1].masked_fill(x[..., :1, :1].isfinite(), 0)
-    result = sample(x.masked_fill(first & (odd != 0), 0), grid, mode, padding, *args)
-    share = sample(first.to(x.dtype).expand(x.shape[0], 1, -1, -1), grid, mode, padding, *args)
-    return result + torch.where(share == 0, 0, share * odd)
+    result = aten._fft_r2c(x.permute(order), list(range(x.dim() - len(dims), x.dim())), *args)
+    return result.permute([order.index(dim) for dim in range(x.dim())])
 
 
 def _unless_refused(op: Any, decomposition: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -195,7 +200,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         aten.smooth_l1_loss_backward.default: _widened(_smooth_l1_loss_backward),
         aten.pow.Tensor_Scalar: _power_of_booleans,
         aten.affine_grid_generator.default: _affine_grid,
-        aten.grid_sampler_2d.default: _grid_sampler,
+        aten._fft_r2c.default: _real_fft,
         aten.unfold_backward.default: unfold_backward,
     }
     own |= {op.default: functools.partial(_max_unpool, op.default) for op in (aten.max_unpool2d, aten.max_unpool3d)}

@@ -24,8 +24,8 @@ def test_modes_set_options(device):
 
 
 def test_strict_names_the_op_and_the_line(device):
-    with pytest.raises(BackendCompilerFailed, match=r"aten.digamma.default at .*test_backend.py:\d+"):
-        compile_afresh(lambda x: x.digamma(), strict=True)(torch.ones(2, device=device))
+    with pytest.raises(BackendCompilerFailed, match=r"aten.special_airy_ai.default at .*test_backend.py:\d+"):
+        compile_afresh(lambda x: torch.special.airy_ai(x), strict=True)(torch.ones(2, device=device))
 
 
 def test_dump_writes_the_stages(device, tmp_path):

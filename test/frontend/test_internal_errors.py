@@ -18,7 +18,7 @@ from braze.tools import cli, opt
 
 
 def program(x):
-    y = (x + 1).digamma()
+    y = torch.special.airy_ai(x + 1)
     return y[1:].atan().sum(0)
 
 

@@ -9,6 +9,7 @@ from braze.frontend.importer.rules import (  # noqa: F401
     creation,
     foreach,
     indexing,
+    irregular,
     losses,
     norms,
     pointwise,
@@ -16,6 +17,7 @@ from braze.frontend.importer.rules import (  # noqa: F401
     products,
     random,
     reductions,
+    signals,
     views,
 )
 

@@ -1,69 +1,17 @@
-"""Reads and writes at positions that come from tensors."""
+"""The ops that read and write at positions that come from tensors."""
 
 import functools
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
-from braze.dialects.algebra import expr
 from braze.dialects.algebra.expr import Size
-from braze.dialects.ops.tensor import can_combine, coordinates
-from braze.dialects.types import DType, TensorType
+from braze.dialects.ops.tensor import coordinates
+from braze.dialects.types import DType
+from braze.frontend.importer.addressing import INDEX_VALUES, checked, gather, scatter
 from braze.frontend.importer.builder import Builder, Operand, Tensor, broadcast_shapes, decline_if, unravel
 from braze.frontend.importer.registry import rule
 from braze.frontend.importer.rules.pointwise import constant_of, is_number
-from braze.frontend.importer.rules.views import Index, replaced, require_shape
-
-# What index expressions call the values of the index operands. No tensor has more dimensions than this.
-INDEX_VALUES = tuple(expr.symbol(f"v{at}") for at in range(64))
-
-_COMBINERS = {"sum": "sum", "add": "sum", "amax": "max", "amin": "min"}
-
-
-def _addressing(indices: Sequence[Tensor], index: Sequence[Size], bounds: Sequence[Size], wrap: bool) -> Any:
-    # The index operands of one op share a type.
-    dtype = DType.I32 if all(each.dtype is DType.I32 for each in indices) else DType.I64
-    type = TensorType.dense(indices[0].shape, dtype, indices[0].builder.device)
-    if len(indices) > 1:
-        indices = [x if x.type == type else x.builder.pure("braze.convert", [x.value], type) for x in indices]
-    attrs = {"index": tuple(index), "bounds": tuple(bounds), **({"wrap": True} if wrap else {})}
-    return [each.to(dtype).value for each in indices], attrs
-
-
-def gather(
-    b: Builder, x: Tensor, indices: Sequence[Tensor], index: Sequence[Size], bounds: Sequence[Size], wrap: bool = False
-) -> Tensor:
-    operands, attrs = _addressing(indices, index, bounds, wrap)
-    return b.pure("braze.gather", [x.value, *operands], b.type(indices[0].shape, x.dtype), **attrs)
-
-
-def _scatter(
-    b: Builder,
-    base: Tensor,
-    values: Operand,
-    indices: Sequence[Tensor],
-    index: Sequence[Size],
-    bounds: Sequence[Size],
-    combine: str | None = None,
-    wrap: bool = False,
-    wide: bool = False,
-) -> Tensor:
-    """With `wide`, a sum of narrow floats is rounded once, and not after each addition, where it could stall."""
-    shape = indices[0].shape
-    if 0 in shape:
-        return base
-    operands, attrs = _addressing(indices, index, bounds, wrap)
-    if combine is not None:
-        decline_if(not can_combine(combine, base.dtype))
-        attrs["combine"] = combine
-    if isinstance(values, Tensor) and (combine is None or base.dtype.is_float):
-        # With repeated indices, the order of the writes shows in the result.
-        decline_if(torch.are_deterministic_algorithms_enabled())
-    written = b.constant(values, base.dtype, shape)
-    if wide and combine == "sum":
-        base, written = base.to(base.dtype.wide), written.to(base.dtype.wide)
-    return b.pure("braze.scatter", [base.value, written.value, *operands], b.type(base.shape, base.dtype), **attrs)
+from braze.frontend.importer.rules.views import Index, narrow, replaced, require_shape
 
 
 def _spread(b: Builder, indices: Tensor, shape: Sequence[Size], at: int) -> Tensor:
@@ -111,6 +59,29 @@ def _take(b: Builder, x: Tensor, indices: Tensor) -> Tensor:
     return gather(b, x, [indices], unravel(INDEX_VALUES[0], x.shape), [x.type.numel], wrap=True)
 
 
+@rule("put.default")
+def _put(b: Builder, x: Tensor, indices: Tensor, values: Tensor, accumulate: bool = False) -> Tensor:
+    decline_if(indices.type.numel != values.type.numel or (0 in x.shape and 0 not in indices.shape))
+    if 0 in indices.shape:
+        return x
+    values, index = b.reshape(values, indices.shape), unravel(INDEX_VALUES[0], x.shape)
+    return scatter(b, x, values, [indices], index, [x.type.numel], "sum" if accumulate else None, wrap=True)
+
+
+@rule("masked_scatter_backward")
+def _masked_scatter_backward(b: Builder, grad: Tensor, mask: Tensor, shape: Any) -> Tensor:
+    """Each element of the source finds where it went."""
+    count, room = grad.type.numel, b.out.numel
+    decline_if(not b.facts.nonnegative(count - 1) or broadcast_shapes([mask.shape, grad.shape]) != grad.shape)
+    mask = b.reshape(b.broadcast(mask, grad.shape), [count])
+    # The other places write past the end, each somewhere of its own.
+    taken = b.scan("sum", mask.to(DType.I64), 0)
+    places = mask.where(taken - 1, b.positions([count], 0) + room)
+    zeros = b.constant(0, grad.dtype, [room + count])
+    written = scatter(b, zeros, b.reshape(grad, [count]), [places], INDEX_VALUES[:1], zeros.shape, distinct=True)
+    return b.reshape(narrow(b, written, 0, 0, room), b.out.shape)
+
+
 @rule("masked_scatter")
 def _masked_scatter(b: Builder, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     shape, available = b.out.shape, source.type.numel
@@ -152,10 +123,10 @@ def _index_put(b: Builder, x: Tensor, indices: list[Tensor | None], values: Tens
     operands, index, bounds = _advanced(b, x, indices)
     values = b.reshape(values, values.shape[max(values.rank - operands[0].rank, 0) :])
     # On a GPU eager sorts the indices, and adds each run of equal ones in the wide type.
-    return _scatter(b, x, values, operands, index, bounds, "sum" if accumulate else None, wrap=True, wide=b.on_gpu)
+    return scatter(b, x, values, operands, index, bounds, "sum" if accumulate else None, wrap=True, wide=b.on_gpu)
 
 
-def _scatter_along(b: Builder, x: Tensor, dim: int, indices: Tensor, values: Operand, combine: str | None) -> Tensor:
+def scatter_along(b: Builder, x: Tensor, dim: int, indices: Tensor, values: Operand, combine: str | None) -> Tensor:
     if 0 in indices.shape:
         return x
     indices = _at_least_1d(b, indices, x)
@@ -164,61 +135,48 @@ def _scatter_along(b: Builder, x: Tensor, dim: int, indices: Tensor, values: Ope
     one_per_row = x.rank and list(indices.shape) == replaced(x.shape, x.dim(dim), 1)
     if one_per_row and constant_of(x) is not None and combine in (None, "sum") and x.dtype is not DType.BOOL:
         values = b.constant(values, x.dtype, indices.shape)
-        size = x.shape[x.dim(dim)]
-        # Looking each index up among the positions is what checks its range.
-        checked = gather(b, b.positions([size], 0), [indices], INDEX_VALUES[:1], [size])
-        return b.positions(x.shape, x.dim(dim)).eq(checked).where(x + values if combine else values, x)
+        place = checked(b, indices, x.shape[x.dim(dim)])
+        return b.positions(x.shape, x.dim(dim)).eq(place).where(x + values if combine else values, x)
     # Eager's GPU kernels add atomically, and its CPU kernels in a buffer of the wide type.
-    return _scatter(b, x, values, [indices], *_along(x, dim), combine, wide=not b.on_gpu)
+    return scatter(b, x, values, [indices], *_along(x, dim), combine, wide=not b.on_gpu)
 
 
 @rule("scatter.src scatter.value scatter.reduce scatter.value_reduce")
 def _scatter_values(b: Builder, x: Tensor, dim: int, indices: Tensor, values: Operand, reduce: Any = None) -> Tensor:
     decline_if(reduce not in (None, "add"))
-    return _scatter_along(b, x, dim, indices, values, reduce and "sum")
+    return scatter_along(b, x, dim, indices, values, reduce and "sum")
 
 
-rule("scatter_add.default")(functools.partial(_scatter_along, combine="sum"))
+rule("scatter_add.default")(functools.partial(scatter_along, combine="sum"))
 
 
-@rule("scatter_reduce.two")
-def _scatter_reduce(
-    b: Builder, x: Tensor, dim: int, indices: Tensor, values: Tensor, reduce: str, include_self: bool = True
-) -> Tensor:
-    decline_if(reduce not in _COMBINERS or not can_combine(_COMBINERS[reduce], x.dtype))
-    if not include_self:
-        identity = 0 if reduce == "sum" else x.dtype.limits[reduce == "amin"]
-        x = _scatter_along(b, x, dim, indices, identity, None)
-    return _scatter_along(b, x, dim, indices, values, _COMBINERS[reduce])
-
-
-def _scatter_slices(b: Builder, x: Tensor, dim: int, indices: Tensor, values: Operand, **how: Any) -> Tensor:
+def scatter_slices(b: Builder, x: Tensor, dim: int, indices: Tensor, values: Operand, **how: Any) -> Tensor:
     shape = replaced(x.shape, x.dim(dim), indices.type.numel) if x.rank else []
     decline_if(not x.rank and indices.type.numel != 1)
     if isinstance(values, Tensor) and not x.rank:
         values = b.reshape(values, ())
-    return _scatter(b, x, values, [_spread_along(b, indices, shape, dim)], *_along(x, dim), **how)
+    return scatter(b, x, values, [_spread_along(b, indices, shape, dim)], *_along(x, dim), **how)
 
 
-rule("index_copy.default")(_scatter_slices)
-rule("index_fill.int_Scalar index_fill.int_Tensor")(functools.partial(_scatter_slices, wrap=True))
+rule("index_copy.default")(scatter_slices)
+rule("index_fill.int_Scalar index_fill.int_Tensor")(functools.partial(scatter_slices, wrap=True))
 
 
 @rule("index_add.default")
 def _index_add(b: Builder, x: Tensor, dim: int, indices: Tensor, values: Tensor, alpha: Any = 1) -> Tensor:
     decline_if(x.dtype is DType.BOOL)
     scaled = values if is_number(alpha, 1) else values * alpha
-    return _scatter_slices(b, x, dim, indices, scaled, combine="sum", wide=not b.on_gpu)
+    return scatter_slices(b, x, dim, indices, scaled, combine="sum", wide=not b.on_gpu)
 
 
 @rule("embedding_dense_backward")
 def _embedding_backward(b: Builder, grad: Tensor, indices: Tensor, rows: Size, padding: Size, scaled: bool) -> Tensor:
     row, spread = INDEX_VALUES[0], _spread(b, indices, grad.shape, 0)
     if scaled:
-        counts = _scatter(b, b.constant(0, DType.I32, [rows]), 1, [indices], [row], [rows], "sum")
+        counts = scatter(b, b.constant(0, DType.I32, [rows]), 1, [indices], [row], [rows], "sum")
         grad = grad / gather(b, counts, [spread], [row], [rows]).to(grad.dtype.wide)
     if padding != -1:
         grad = spread.eq(padding).where(0, grad)
     # Eager sums each row in the wide type, and rounds once.
     zeros = b.constant(0, grad.dtype.wide, b.out.shape)
-    return _scatter(b, zeros, grad, [spread], [row, coordinates(grad.rank)[-1]], [rows], "sum")
+    return scatter(b, zeros, grad, [spread], [row, coordinates(grad.rank)[-1]], [rows], "sum")

@@ -14,6 +14,8 @@ from braze.frontend.importer.registry import rule
 from braze.runtime.signatures.dtypes import TORCH_DTYPES
 
 INF = math.inf
+# The bias of the exponent, the bits of the fraction, and the integer of that width.
+_FORMATS = {DType.F32: (127, 23, DType.I32), DType.F64: (1023, 52, DType.I64)}
 
 
 def _primitive(name: str, x: Tensor, *others: Tensor) -> Tensor:
@@ -261,6 +263,7 @@ elementwise("special_xlog1py", 2, round_numbers=True)(functools.partial(_x_log_y
 elementwise("fmax", 2)(lambda x, y: ((x >= y) | y.isnan()).where(x, y))
 elementwise("fmin", 2)(lambda x, y: ((x <= y) | y.isnan()).where(x, y))
 elementwise("heaviside", 2)(lambda x, at_zero: x.eq(0).where(at_zero, (x > 0).to(x.dtype)))
+elementwise("angle")(lambda x: x.isnan().where(x, (x < 0).where(math.pi, 0)))
 elementwise("reciprocal")(lambda x: 1 / x)
 elementwise("frac")(lambda x: x - x.apply("trunc"))
 elementwise("deg2rad")(lambda x: x * (math.pi / 180))
@@ -273,6 +276,37 @@ rule("isinf", cheap=True)(lambda b, x: abs(x).eq(INF) if x.dtype.is_float else b
 rule("isposinf", cheap=True)(lambda b, x: x.eq(INF) if x.dtype.is_float else b.constant(False, DType.BOOL))
 rule("isneginf", cheap=True)(lambda b, x: x.eq(-INF) if x.dtype.is_float else b.constant(False, DType.BOOL))
 rule("copy.default", cheap=True)(lambda b, x, source, non_blocking=False: source.to(b.out.dtype))
+
+
+def _power_of_two(b: Builder, exponent: Tensor, dtype: DType) -> Tensor:
+    """For an exponent of a normal number."""
+    bias, fraction, bits = _FORMATS[dtype]
+    return b.bitcast((exponent.to(bits) + bias) << fraction, dtype)
+
+
+@rule("frexp.Tensor", cheap=True)
+def _frexp(b: Builder, x: Tensor) -> list[Tensor]:
+    x = x.to(x.dtype.wide)
+    bias, fraction, bits = _FORMATS[x.dtype]
+    denormal, odd = abs(x) < 2.0 ** (1 - bias), x.eq(0) | ~(abs(x) < INF)
+    word, field = b.bitcast(denormal.where(x * 2.0**fraction, x), bits), 2 * bias + 1 << fraction
+    exponent = ((word & field) >> fraction) - (bias - 1) - denormal.to(bits) * fraction
+    return [odd.where(x, b.bitcast(word & ~field | bias - 1 << fraction, x.dtype)), odd.where(0, exponent)]
+
+
+@rule("ldexp.Tensor", cheap=True)
+def _ldexp(b: Builder, x: Tensor, exponent: Tensor) -> Tensor:
+    decline_if(not x.dtype.is_float or exponent.dtype is DType.BOOL)
+    x, dtype = promote(b, x, b.out.dtype), b.out.dtype.wide
+    if exponent.dtype.is_float:
+        return x * exponent.to(exponent.dtype.wide).apply("exp2").to(exponent.dtype).to(dtype)
+    # The power may be out of range where the result is not. The steps that could round come last.
+    most, left = _FORMATS[dtype][0] - 1, exponent.to(DType.I64)
+    steps = []
+    for _ in range(3):
+        steps.append(clamp(left, -most, most))
+        left = left - steps[-1]
+    return functools.reduce(lambda x, step: x * _power_of_two(b, step, dtype), steps[::-1], x)
 
 
 @rule("signbit", cheap=True)

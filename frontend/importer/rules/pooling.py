@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 from braze.dialects.algebra import expr
 from braze.dialects.algebra.expr import Size
 from braze.dialects.ops.tensor import coordinates
-from braze.dialects.types import DType
-from braze.frontend.importer.builder import Builder, Operand, Tensor, decline_if
+from braze.dialects.types import DType, contiguous_strides
+from braze.frontend.importer.addressing import INDEX_VALUES, gather
+from braze.frontend.importer.builder import Builder, Operand, Tensor, decline_if, unravel
 from braze.frontend.importer.registry import rule
 from braze.frontend.importer.rules.views import pad
 
@@ -35,7 +36,7 @@ class Window(NamedTuple):
         return expr.ceil_divide(self.span, self.stride)
 
 
-def _windows(sides: int, size: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1) -> list[Window]:
+def windows_of(sides: int, size: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1) -> list[Window]:
     def each(setting: Any) -> list[Any]:
         listed = list(setting) if isinstance(setting, list | tuple) else [setting]
         decline_if(not all(isinstance(item, int) for item in listed))
@@ -84,7 +85,7 @@ def _fits(b: Builder, needed: Sequence[Size], available: Sequence[Size]) -> bool
 def _max_pool(
     sides: int, b: Builder, x: Tensor, size: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, *_: Any
 ) -> tuple[Tensor, Tensor]:
-    windows = _windows(sides, size, stride, padding, dilation)
+    windows = windows_of(sides, size, stride, padding, dilation)
     space, values = _unfold(b, x, windows, -math.inf if x.dtype.is_float else x.dtype.limits[0])
     winner = b.reduce("argmax", values, space.window_dims, keep=False).to(DType.I32)
     position: Any = None
@@ -118,7 +119,7 @@ def _covering(b: Builder, pooled: Sequence[Tensor], windows: list[Window]) -> tu
 
 def _max_pool_backward(sides: int, b: Builder, grad: Tensor, x: Tensor, *settings: Any) -> Tensor:
     *geometry, _, positions = settings
-    space, (grads, winners), _ = _covering(b, [grad, positions], _windows(sides, *geometry))
+    space, (grads, winners), _ = _covering(b, [grad, positions], windows_of(sides, *geometry))
     own: Size = 0
     for at, size in zip(space.places, x.shape[space.batch :], strict=True):
         own = own * size + at
@@ -146,7 +147,7 @@ def _divisor(
 
 
 def _average_pool(sides: int, b: Builder, x: Tensor, *settings: Any) -> Tensor:
-    windows = _windows(sides, *settings[:3])
+    windows = windows_of(sides, *settings[:3])
     space, values = _unfold(b, x, windows, 0)
     total = space.total(b, values)
     divisor = b.constant(_divisor(b, b.out.shape, x.shape, windows, *settings[3:]), total.dtype, b.out.shape)
@@ -154,7 +155,7 @@ def _average_pool(sides: int, b: Builder, x: Tensor, *settings: Any) -> Tensor:
 
 
 def _average_pool_backward(sides: int, b: Builder, grad: Tensor, x: Tensor, *settings: Any) -> Tensor:
-    windows = _windows(sides, *settings[:3])
+    windows = windows_of(sides, *settings[:3])
     space, (shares,), distances = _covering(
         b, [grad / _divisor(b, grad.shape, x.shape, windows, *settings[3:])], windows
     )
@@ -169,7 +170,8 @@ def _bounds(at: Size, count: Size, size: Size) -> tuple[Size, Size]:
     return at * size // count, expr.ceil_divide((at + 1) * size, count)
 
 
-def _adaptive_sum(b: Builder, x: Tensor, sides: int) -> Tensor:
+def _adaptive_windows(b: Builder, x: Tensor, sides: int) -> tuple[Space, list[Size], list[Size]]:
+    """The places in `x` of each window, and what is positive inside it. A short one repeats its last place."""
     pairs = list(zip(b.out.shape[-sides:], x.shape[-sides:], strict=True))
     even = [expr.exact_quotient(size, count) for count, size in pairs]
     extents = [whole or expr.ceil_divide(size, count) + 1 for whole, (count, size) in zip(even, pairs, strict=True)]
@@ -177,12 +179,38 @@ def _adaptive_sum(b: Builder, x: Tensor, sides: int) -> Tensor:
     places, margins = [], []
     for at, step, whole, (count, size) in zip(space.places, space.steps, even, pairs, strict=True):
         start, end = _bounds(at, count, size)
-        places.append(at * whole + step if whole else expr.minimum(start + step, size - 1))
+        places.append(at * whole + step if whole else expr.minimum(start + step, expr.minimum(end, size) - 1))
         margins += [] if whole else [end - start - step]
+    return space, places, margins
+
+
+def _adaptive_sum(b: Builder, x: Tensor, sides: int, winners: Tensor | None = None) -> Tensor:
+    """With `winners`, of the elements that name the result's own position."""
+    space, places, margins = _adaptive_windows(b, x, sides)
     values = space.read(b, x, places)
+    if winners is not None:
+        own = expr.dot(space.places, contiguous_strides(b.out.shape[-sides:]))
+        values = space.read(b, winners, places).to(DType.I32).eq(space.iota(b, own)).where(values, 0)
     for margin in margins:
         values = (space.iota(b, margin) > 0).where(values, 0)
     return space.total(b, values)
+
+
+def _adaptive_max_pool(sides: int, b: Builder, x: Tensor, _: Any) -> tuple[Tensor, Tensor]:
+    decline_if(0 in b.out.shape)
+    space, places, _ = _adaptive_windows(b, x, sides)
+    values, extents = space.read(b, x, places), space.shape[-sides:]
+    winner = b.reduce("argmax", values, space.window_dims, keep=False)
+    positions = b.iota(space.shape, expr.dot(places, contiguous_strides(x.shape[-sides:])))
+    index = [*coordinates(x.rank), *unravel(INDEX_VALUES[0], extents)]
+    return b.reduce("max", values, space.window_dims, False), gather(
+        b, positions, [winner], index, [expr.product(extents)]
+    )
+
+
+def _adaptive_max_pool_backward(sides: int, b: Builder, grad: Tensor, x: Tensor, winners: Tensor) -> Tensor:
+    decline_if(0 in grad.shape)
+    return _adaptive_sum(b, grad, sides, winners)
 
 
 def _adaptive_area(b: Builder, pooled: Sequence[Size], whole: Sequence[Size], sides: int) -> Operand:
@@ -210,3 +238,5 @@ for _sides in (2, 3):
     rule(f"avg_pool{_sides}d_backward")(functools.partial(_average_pool_backward, _sides))
     rule(f"_adaptive_avg_pool{_sides}d")(functools.partial(_adaptive_pool, _sides))
     rule(f"_adaptive_avg_pool{_sides}d_backward")(functools.partial(_adaptive_pool_backward, _sides))
+    rule(f"adaptive_max_pool{_sides}d")(functools.partial(_adaptive_max_pool, _sides))
+    rule(f"adaptive_max_pool{_sides}d_backward")(functools.partial(_adaptive_max_pool_backward, _sides))

@@ -8,7 +8,9 @@ from typing import Any
 from braze.dialects.algebra import expr
 from braze.dialects.algebra.expr import Size
 from braze.dialects.types import DType
+from braze.frontend.importer.addressing import INDEX_VALUES, gather, take_along
 from braze.frontend.importer.builder import Builder, Tensor, decline_if
+from braze.frontend.importer.promotion import promote
 from braze.frontend.importer.registry import rule
 from braze.frontend.importer.rules.activations import quick_exp
 from braze.frontend.importer.rules.pointwise import power, sign
@@ -142,13 +144,58 @@ def _distances(b: Builder, x: Tensor, y: Tensor, order: float, mode: Any) -> Ten
     return vector_norm(b, _gaps(b, x, y), order, -1)
 
 
+def _slopes(gaps: Tensor, distances: Tensor, order: float) -> Tensor:
+    """Of each distance, by the gaps along the last dimension."""
+    if order in (0, 1):
+        return sign(gaps) * order
+    if math.isinf(order):
+        return abs(gaps).eq(distances).where(sign(gaps), 0)
+    # A distance is a root, so its reciprocal is in range. A gradient over it may not be.
+    shares = gaps * distances.eq(0).where(0, 1 / distances)
+    return shares if order == 2 else shares.eq(0).where(0, power(abs(shares), order - 1) * sign(gaps))
+
+
 @rule("_cdist_backward")
 def _distances_backward(b: Builder, grad: Tensor, x: Tensor, y: Tensor, order: float, distances: Tensor) -> Tensor:
-    decline_if(order not in (1, 2))
-    gaps, pairs = _gaps(b, x, y), [*grad.shape, 1]
-    # A distance is a square root, so its reciprocal is in range. A gradient over it may not be.
-    slopes = sign(gaps) if order == 1 else gaps * b.reshape(distances.eq(0).where(0, 1 / distances), pairs)
+    pairs = [*grad.shape, 1]
+    slopes = _slopes(_gaps(b, x, y), b.reshape(distances, pairs), order)
     return b.reduce("sum", slopes * b.reshape(grad, pairs), [grad.rank - 1], keep=False)
+
+
+def _pairs_before(row: Tensor, rows: Size) -> Tensor:
+    """In the upper triangle, read row by row."""
+    return row * (2 * rows - 1 - row) >> 1
+
+
+@rule("_pdist_forward")
+def _distances_within(b: Builder, x: Tensor, order: float = 2) -> Tensor:
+    rows, pair = x.shape[0], b.positions([b.out.numel, 1], 0)
+    if 0 in (*x.shape, *b.out.shape):
+        return b.constant(0, x.dtype)
+    b.require_gpu_or_few(b.out.numel * x.shape[1])
+    # Counted from the end, each row has one more pair than the row before.
+    later = ((b.out.numel - 1 - pair).to(DType.F64) * 2 + 0.25).apply("sqrt") - 0.5
+    first = rows - 2 - later.to(DType.I64)
+    second = pair - _pairs_before(first, rows) + first + 1
+    return vector_norm(b, take_along(b, x, 0, first) - take_along(b, x, 0, second), order, -1)
+
+
+@rule("_pdist_backward")
+def _distances_within_backward(b: Builder, grad: Tensor, x: Tensor, order: float, distances: Tensor) -> Tensor:
+    rows = x.shape[0]
+    if 0 in (*x.shape, *grad.shape):
+        return b.constant(0, x.dtype)
+    b.require_gpu_or_few(grad.type.numel * x.shape[1])
+    own, other = (b.positions([rows, rows, 1], dim) for dim in range(2))
+    first, second = own.apply("min", other), own.apply("max", other)
+    pair = own.eq(other).where(0, _pairs_before(first, rows) + second - first - 1)
+    grad, distances = (gather(b, each, [pair], INDEX_VALUES[:1], each.shape) for each in (grad, distances))
+    return b.reduce("sum", own.eq(other).where(0, _slopes(_gaps(b, x, x), distances, order) * grad), [1], keep=False)
+
+
+@rule("dist.default")
+def _distance(b: Builder, x: Tensor, y: Tensor, order: Any = 2) -> Tensor:
+    return vector_norm(b, (promote(b, x, b.out.dtype) - promote(b, y, b.out.dtype)).to(b.out.dtype), order)
 
 
 @rule("logsumexp.default")

@@ -111,6 +111,11 @@ def _slice(b: Builder, d: Index, x: Tensor, dim: int = 0, start: Any = None, end
     return replaced(d, dim, _slice_start(b, start, x.shape[dim]) + step * d[dim])
 
 
+@view("", "narrow_copy.default")
+def _narrow(b: Builder, d: Index, x: Tensor, dim: int, start: Size, length: Size) -> Index:
+    return _slice(b, d, x, dim, start)
+
+
 @view("select.int", "select_copy")
 def _select(b: Builder, d: Index, x: Tensor, dim: int, at: Size) -> Index:
     dim = x.dim(dim)
@@ -196,6 +201,12 @@ def _split_copy(b: Builder, x: Tensor, sizes: Any, dim: int = 0) -> list[Tensor]
 def _unbind(b: Builder, x: Tensor, dim: int = 0) -> list[Tensor]:
     d: Index = list(coordinates(x.rank - 1))
     return [alias(b, x, type, _select(b, d, x, dim, at)) for at, type in enumerate(b.outs)]
+
+
+@rule("unbind_copy.int")
+def _unbind_copy(b: Builder, x: Tensor, dim: int = 0) -> list[Tensor]:
+    d: Index = list(coordinates(x.rank - 1))
+    return [b.view(x, type.shape, _select(b, d, x, dim, at)) for at, type in enumerate(b.outs)]
 
 
 @rule("view.dtype", hides_alias=True, cheap=True)
@@ -320,6 +331,12 @@ def concatenate(b: Builder, pieces: Sequence[Tensor], dim: int = 0) -> Tensor:
 def _stack(b: Builder, pieces: list[Tensor], dim: int = 0) -> Tensor:
     shape = replaced(b.out.shape, dim % len(b.out.shape), 1)
     return concatenate(b, [b.reshape(piece, shape) for piece in pieces], dim)
+
+
+def stacked(b: Builder, pieces: Sequence[Tensor], dim: int) -> Tensor:
+    """A few pieces, of size 1 along `dim`, side by side. Every element computes them all, and so shares their work."""
+    at = b.positions(replaced(pieces[0].shape, dim, len(pieces)), dim).to(DType.I32)
+    return functools.reduce(lambda rest, n: at.eq(n).where(pieces[n], rest), range(1, len(pieces)), pieces[0])
 
 
 def pad(b: Builder, x: Tensor, shape: Sequence[Size], before: Sequence[Size], value: Operand) -> Tensor:

@@ -110,5 +110,7 @@ def test_a_softmax_of_large_distances_meets_its_own_peak(device):
 
 
 def test_a_fallback_is_not_computed_again(device):
-    report = check(lambda x: (x + x.detach().digamma()).sin(), torch.rand(50, device=device) + 1, grad=True)
-    assert [graph.fallbacks for graph in report.graphs] == [["aten.digamma.default"], []]
+    report = check(
+        lambda x: (x + torch.special.airy_ai(x.detach())).sin(), torch.rand(50, device=device) + 1, grad=True
+    )
+    assert [graph.fallbacks for graph in report.graphs] == [["aten.special_airy_ai.default"], []]

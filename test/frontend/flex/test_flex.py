@@ -126,7 +126,7 @@ def test_without_a_mask_no_lists_are_made(grad, device):
     ("mod", "products"),
     [
         pytest.param(lambda score, *_: score * 2, "library", id="library"),
-        pytest.param(lambda score, *_: torch.special.bessel_j0(score), "auto", id="no rule", marks=sweep),
+        pytest.param(lambda score, *_: torch.special.airy_ai(score), "auto", id="no rule", marks=sweep),
     ],
 )
 def test_what_is_not_expanded_is_a_listed_fallback(mod, products, device):

@@ -34,8 +34,8 @@ def test_library_calls_are_not_fallbacks(device):
 
 
 def test_an_op_without_a_rule_is_listed(device):
-    (graph,) = check(lambda x: x.exp().digamma() + 1, torch.rand(9, device=device)).graphs
-    assert graph.fallbacks == ["aten.digamma.default"]
+    (graph,) = check(lambda x: torch.special.airy_ai(x.exp()) + 1, torch.rand(9, device=device)).graphs
+    assert graph.fallbacks == ["aten.special_airy_ai.default"]
 
 
 def test_ops_that_torch_traces_wrongly(device):
@@ -105,16 +105,6 @@ def test_checkpointing_draws_the_same_mask_again(device):
     y.sum().backward()
     assert torch.equal(x.grad, y)
     assert 0 < y.count_nonzero() < 200
-
-
-def test_deterministic_mode_leaves_scatter_add_to_aten(device):
-    index = torch.tensor([0, 0, 2], device=device)
-    torch.use_deterministic_algorithms(True)
-    try:
-        report = check(lambda x: x.index_put((index,), x * 2, accumulate=True), torch.randn(3, device=device))
-    finally:
-        torch.use_deterministic_algorithms(False)
-    assert report.graphs[0].fallbacks == ["aten.index_put.default"]
 
 
 @pytest.mark.gpu

@@ -19,7 +19,7 @@ SOURCE = f"""
 def f(x, w):
     y = (x @ w).softmax(-1)  # {MARKUP}
     y = (y @ w).tanh() @ w
-    return y.digamma() + 1
+    return torch.special.airy_ai(y) + 1
 """
 
 
@@ -63,7 +63,7 @@ def test_the_page_stands_alone_and_keeps_users_text_as_text(page):
     assert not outline.tags & {"script", "img", "link"} and not outline.values("src")
     assert len(set(outline.values("id"))) == len(outline.values("id"))
     assert {link.removeprefix("#") for link in outline.values("href")} == set(outline.values("id")) - {"summary"}
-    for fact in ("braze_softmax", "aten.mm (library)", "aten.digamma (fallback)", "floor, us", "f32[40, 32]"):
+    for fact in ("braze_softmax", "aten.mm (library)", "aten.special_airy_ai (fallback)", "floor, us", "f32[40, 32]"):
         assert fact in outline.text
 
 

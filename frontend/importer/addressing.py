@@ -1,0 +1,163 @@
+"""Builds gathers and scatters, for the rules. A scatter is repeatable where torch is asked to be deterministic."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from braze.dialects.algebra import expr
+from braze.dialects.algebra.expr import Size
+from braze.dialects.ops.tensor import can_combine, coordinates
+from braze.dialects.types import DType, TensorType, contiguous_strides
+from braze.frontend.importer.builder import (
+    Builder,
+    Operand,
+    Tensor,
+    broadcast_index,
+    broadcast_shapes,
+    decline_if,
+    unravel,
+)
+
+aten = torch.ops.aten
+
+# What index expressions call the values of the index operands. No tensor has more dimensions than this.
+INDEX_VALUES = tuple(expr.symbol(f"v{at}") for at in range(64))
+
+
+def _addressing(indices: Sequence[Tensor], index: Sequence[Size], bounds: Sequence[Size], wrap: bool) -> Any:
+    # The index operands of one op share a type.
+    dtype = DType.I32 if all(each.dtype is DType.I32 for each in indices) else DType.I64
+    type = TensorType.dense(indices[0].shape, dtype, indices[0].builder.device)
+    if len(indices) > 1:
+        indices = [x if x.type == type else x.builder.pure("braze.convert", [x.value], type) for x in indices]
+    attrs = {"index": tuple(index), "bounds": tuple(bounds), **({"wrap": True} if wrap else {})}
+    return [each.to(dtype).value for each in indices], attrs
+
+
+def gather(
+    b: Builder, x: Tensor, indices: Sequence[Tensor], index: Sequence[Size], bounds: Sequence[Size], wrap: bool = False
+) -> Tensor:
+    operands, attrs = _addressing(indices, index, bounds, wrap)
+    return b.pure("braze.gather", [x.value, *operands], b.type(indices[0].shape, x.dtype), **attrs)
+
+
+def take_along(b: Builder, x: Tensor, dim: int, indices: Tensor) -> Tensor:
+    """The two have one rank, and broadcast along the other dimensions."""
+    shape = broadcast_shapes([indices.shape, [1 if at == dim else size for at, size in enumerate(x.shape)]])
+    index = broadcast_index(x.shape, x.rank)
+    index[dim] = INDEX_VALUES[0]
+    return gather(b, x, [b.broadcast(indices, shape)], index, [x.shape[dim]])
+
+
+def checked(b: Builder, x: Tensor, bound: Size) -> Tensor:
+    """As an i64. Where it is used, a value that is negative or not below `bound` is an error at run time."""
+    return gather(b, b.positions([bound], 0), [x], INDEX_VALUES[:1], [bound])
+
+
+def _repeats_along(x: Tensor, dim: int) -> bool:
+    op = x.value.op
+    viewed = (
+        op is not None and op.name == "braze.view" and not any(f"d{dim}" in expr.symbols(e) for e in op.attrs["index"])
+    )
+    return viewed or x.type.strides[dim] == 0 or (op is not None and op.name == "braze.constant")
+
+
+def _first_along(b: Builder, x: Tensor, dims: Sequence[int]) -> Tensor:
+    shape = [1 if dim in dims else size for dim, size in enumerate(x.shape)]
+    return b.view(x, shape, [0 if dim in dims else d for dim, d in enumerate(coordinates(x.rank))]) if dims else x
+
+
+def _slices(b: Builder, base: Tensor, indices: Sequence[Tensor], index: Sequence[Size]) -> dict[int, int]:
+    """The dimensions that a scatter moves whole: each of the values', with the base's."""
+    d, shape = coordinates(indices[0].rank), indices[0].shape
+    pairs = {d.index(at): dim for dim, at in enumerate(index) if at in d}
+    return {
+        own: dim
+        for own, dim in pairs.items()
+        if shape[own] == base.shape[dim] != 1 and b.facts.nonnegative(shape[own] - 1)
+        if all(_repeats_along(x, own) for x in indices)
+    }
+
+
+def scatter(
+    b: Builder,
+    base: Tensor,
+    values: Operand,
+    indices: Sequence[Tensor],
+    index: Sequence[Size],
+    bounds: Sequence[Size],
+    combine: str | None = None,
+    wrap: bool = False,
+    wide: bool = False,
+    distinct: bool = False,
+) -> Tensor:
+    """With `wide`, a sum of narrow floats is rounded once, and not after each addition, where it could stall.
+
+    `distinct` says that no two values go to one place.
+    """
+    shape = indices[0].shape
+    if 0 in shape:
+        return base
+    decline_if(combine is not None and not can_combine(combine, base.dtype))
+    written, slices = b.constant(values, base.dtype, shape), _slices(b, base, indices, index)
+    alike = {own: dim for own, dim in slices.items() if _repeats_along(written, own) and _repeats_along(base, dim)}
+    if alike:
+        # One column stands for all, as when a graph's edges are counted for each feature.
+        written, *indices = (_first_along(b, x, list(alike)) for x in (written, *indices))
+        narrowed = _first_along(b, base, list(alike.values()))
+        index = [0 if dim in alike.values() else at for dim, at in enumerate(index)]
+        return b.broadcast(scatter(b, narrowed, written, indices, index, bounds, combine, wrap, wide), base.shape)
+    # With repeated indices, the order of the writes shows in the result.
+    order_shows = isinstance(values, Tensor) and not distinct and (combine is None or base.dtype.is_float)
+    if order_shows and torch.are_deterministic_algorithms_enabled():
+        return _in_order(b, base, written, _targets(b, base, indices, index, bounds, wrap, slices), slices, combine)
+    operands, attrs = _addressing(indices, index, bounds, wrap)
+    attrs |= {"combine": combine} if combine else {}
+    if wide and combine == "sum":
+        base, written = base.to(base.dtype.wide), written.to(base.dtype.wide)
+    return b.pure("braze.scatter", [base.value, written.value, *operands], b.type(base.shape, base.dtype), **attrs)
+
+
+def _others(shape: Sequence[Size], whole: Any) -> list[Size]:
+    return [1 if dim in whole else size for dim, size in enumerate(shape)]
+
+
+def _targets(
+    b: Builder, base: Tensor, indices: Sequence[Tensor], index: Sequence[Size], bounds: Any, wrap: bool, slices: Any
+) -> Tensor:
+    """Where each slice of the values goes, with the slices of both counted in row-major order."""
+    shape = _others(base.shape, slices.values())
+    numbers = b.iota(shape, expr.dot(broadcast_index(shape, base.rank), contiguous_strides(shape)))
+    index = [0 if dim in slices.values() else at for dim, at in enumerate(index)]
+    found = gather(b, numbers, [_first_along(b, x, list(slices)) for x in indices], index, bounds, wrap)
+    return b.reshape(found, [found.type.numel])
+
+
+def _in_order(
+    b: Builder, base: Tensor, values: Tensor, targets: Tensor, slices: dict[int, int], combine: Any
+) -> Tensor:
+    """Each slice of the result gathers its own values: the last, or the sum of all in their order."""
+    shape, (count,), d = _others(base.shape, slices.values()), targets.shape, coordinates(len(slices) + 1)
+    room, ones = expr.product(shape), [1] * len(slices)
+    index = unravel(d[0], _others(values.shape, slices))
+    for at, own in enumerate(slices, 1):
+        index[own] = d[at]
+    rows = b.view(values, [count, *(values.shape[own] for own in slices)], index)
+
+    def placed(x: Tensor) -> Tensor:
+        own = broadcast_index(base.shape, base.rank)
+        slot = expr.dot(broadcast_index(shape, base.rank), contiguous_strides(shape))
+        return b.view(x, base.shape, [slot, *(own[dim] for dim in slices.values())][: x.rank])
+
+    if combine is None:
+        nowhere = b.constant(-1, DType.I64, [room])
+        last = scatter(b, nowhere, b.positions([count], 0), [targets], INDEX_VALUES[:1], [room], "max")
+        found = take_along(b, rows, 0, b.reshape(last.apply("max", 0), [room, *ones]))
+        return (placed(last) < 0).where(base, placed(found)).to(base.dtype)
+    order = b.library(aten.sort.stable, [targets], {"stable": True}, [targets.type] * 2)[1]
+    sizes = scatter(b, b.constant(0, DType.I64, [room]), 1, [targets], INDEX_VALUES[:1], [room], "sum")
+    ends = b.scan("sum", sizes, 0)
+    starts, ends = (b.reshape(edge, [room, *ones]) for edge in (ends - sizes, ends))
+    totals = b.segments("sum", take_along(b, rows, 0, b.reshape(order, [count, *ones])), 0, starts, ends)
+    return placed(sizes).eq(0).where(base, base + placed(totals)).to(base.dtype)
