@@ -44,6 +44,11 @@ SUITES = {
         module="attention_variants",
         backends=("expert", "braze"),
     ),
+    "breadth": Suite(
+        "wall time of experts, state spaces, recommenders, graphs and signals; needs transformers",
+        "wall_us",
+        backends=("eager", "inductor", "inductor:reduce-overhead", "braze"),
+    ),
     "cpu": Suite("wall time and first compile of `kernels`, small, on the CPU", "wall_us", True, "cpu", "kernels"),
     "decode": Suite(
         "wall time of one token of a language model",
