@@ -92,6 +92,18 @@ def _compares_sums_across_rows(nest: Nest) -> bool:
     return False
 
 
+def _stores_softmax_of_sums(nest: Nest) -> bool:
+    """Taken again after a split, the greatest sum might not equal the maximum, and its weight might pass 1."""
+    shifts = [node for node in reachable(nest.stores, stop=lambda node: node.op == "reduce") if node.op == "sub"]
+    for shift in shifts:
+        near = [node for node in reachable([shift], stop=lambda node: node.op == "reduce") if node.op == "reduce"]
+        sums = {node for node in near if node.rounds and not is_product(node)}
+        for peak in (node for node in near if sums and node.kind == "max"):
+            if any(inner in sums and not inner.free.isdisjoint(peak.axes) for inner in reachable(peak.args)):
+                return True
+    return False
+
+
 def merged(first: Step, second: Step, results: Collection[Value]) -> tuple[Kernel, list[Value]]:
     """One kernel that stores `results`, and its operands. What the second loaded of the first, it now computes."""
     initial = _initial([first, second])
@@ -127,7 +139,7 @@ def merged(first: Step, second: Step, results: Collection[Value]) -> tuple[Kerne
 
     nest.stores += nest.copy(_kernel(second).nest.stores, maps[1], _values(second), forward)
     kernel, operands = Kernel.around(nest, list(results), initial)
-    if _compares_sums_across_rows(kernel.nest):
+    if _compares_sums_across_rows(kernel.nest) or _stores_softmax_of_sums(kernel.nest):
         raise Refused("a sum could be taken twice, in different orders, and is compared with a reduction of itself")
     if not all(overwrites_safely(kernel, start, output) for output, start in kernel.initial.items()):
         raise Refused("one reads what the other updates in place")

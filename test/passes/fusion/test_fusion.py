@@ -7,7 +7,7 @@ from support import check, compile_afresh
 
 import braze
 from braze.dialects.mlir import text
-from braze.passes.variants import Variants
+from braze.passes.variants import Constraints, Variants
 
 
 def rms_norm(x, w):
@@ -233,6 +233,14 @@ def test_the_weights_of_large_sums_that_are_computed_twice_add_up_to_one(normali
     x, y = torch.randn(64, 8, device=device) * 1e3, torch.randn(20_000, 8, device=device) * 1e3
     weights = compile_afresh(lambda x, y: normalise((x[:, None] * y).sum(-1), -1))(x, y)
     torch.testing.assert_close(weights.sum(-1), x.new_ones(64))
+
+
+def test_sums_are_stored_before_a_softmax_that_is_split(each_target, device, monkeypatch):
+    choose, forced = Variants.choose, Constraints(strategy="split", shrink=4)
+    monkeypatch.setattr(Variants, "choose", lambda self, sizes, off, _=None: choose(self, sizes, off, forced))
+    x, y = torch.randn(24, 67, device=device) * 1e3, torch.randn(9, 67, device=device) * 1e3
+    weights = compile_afresh(lambda x, y: (x[:, None] * y).sum(-1).softmax(-1))(x, y)
+    torch.testing.assert_close(weights.sum(-1), x.new_ones(24))
 
 
 def test_a_maximum_of_sums_that_is_compared_only_with_a_number_still_merges(device):
