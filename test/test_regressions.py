@@ -361,6 +361,18 @@ def test_a_scan_along_the_axis_of_an_ordered_sum(rows, device):
     assert_same(executor(x), [x.cumsum(0), x.sum(0)], rtol=1e-5, atol=1e-5)
 
 
+def test_a_split_product_whose_programs_each_take_several_blocks_of_rows(device, force):
+    """The last program to arrive was given the merging of them all, and scheduling raised an error."""
+
+    def f(x, y, weight, bias):
+        hidden = x @ (y.mT @ y)
+        return hidden, F.linear(hidden, weight, bias)
+
+    force(strategy="split", shrink=2)
+    args = [torch.randn(shape, device=device).half() / 8 for shape in ((16, 256), (4, 256), (19, 256), (19,))]
+    check(f, *args, products="fused", rtol=1e-2, atol=1e-2)
+
+
 def test_pairwise_work_has_few_copies_of_a_sine(device):
     """Each copy is eight sines for a thread. With 512 of those, Triton took minutes."""
     x, w = torch.randn(2000, 16, device=device), torch.randn(16, device=device)

@@ -18,6 +18,9 @@ def _finish(first: Stage, draft: Draft) -> Stage | None:
     rows = {axis: tiling for axis, tiling in first.plan.tilings if tiling.on_grid and axis not in split}
     if not rest.rows.issuperset(rows) or not split.isdisjoint(rest.order) or rest.scanned:
         return None
+    # The last program finishes one block of rows.
+    if any(tiling.loop for tiling in rows.values()):
+        return None
     held = (math.prod(rows[a].block if a in rows else rest.extents[a] for a in space) for space in rest.spaces)
     return corrected(Stage(rest, finishing_plan(rest, rows))) if max(held) <= MOST_FINISHING else None
 
