@@ -15,7 +15,7 @@ from braze.frontend.report import changes, lifetimes
 from braze.runtime.kernels.floors import kernel_load
 
 MARKUP = """</code><img src=x onerror="document.title='run'"><script>document.title='run'</script> &amp; é"""
-SOURCE = f"""
+SOURCE = f"""import torch
 def f(x, w):
     y = (x @ w).softmax(-1)  # {MARKUP}
     y = (y @ w).tanh() @ w
