@@ -69,7 +69,8 @@ class Inliner:
         index = self._space(values)
 
         def rule() -> Rule:
-            target = self._indexed(op, index, (yield from self._checks(op, op.operands[2:], index, ())))
+            checks = yield from self._checks(op, op.operands[2:], index, ())
+            target = self._mapped(op.attrs["index"], index, [expr.symbol(check.name) for check in checks])
             value = yield values, index, ()
             self._store(op, target, value, op.attrs.get("combine", ""), index)
             return value
@@ -172,13 +173,17 @@ class Inliner:
             )
         return checks
 
-    def _indexed(self, op: Op, index: Index, checks: Sequence[Node]) -> Index:
-        return self._mapped(op.attrs["index"], index, [expr.symbol(check.name) for check in checks])
+    def _is_inside(self, position: Node, size: Size) -> bool:
+        return position.op == "index" and not position.checks and self.nest.facts.within(position.index, size)
 
     def _gather(self, op: Op, index: Index, mask: Mask) -> Rule:
         nest = self.nest
         checks = yield from self._checks(op, op.operands[1:], index, mask)
-        value = yield op.operands[0], self._indexed(op, index, checks), mask
+        # Positions that are provably inside need no check, whose call would cost tensor cores their overlap.
+        proved = {check: data.index for check in checks if self._is_inside(data := check.args[0], check.index)}
+        places = [proved.get(check, expr.symbol(check.name)) for check in checks]
+        checks = [check for check in checks if check not in proved]
+        value = yield op.operands[0], self._mapped(op.attrs["index"], index, places), mask
         # A bad index is an error even where the source is the same at every index, or has none.
         for check in [check for check in checks if check not in reachable([value])]:
             value = nest.apply("select", nest.apply("eq", check, check), value, value)

@@ -21,6 +21,9 @@ from braze.passes.typical import hint
 
 Mask = tuple[Size, ...]
 
+# A larger number could take a kernel's indices past 32 bits.
+MOST_OFFSET = 1 << 24
+
 
 @dataclass(eq=False, slots=True)
 class Node:
@@ -96,6 +99,13 @@ def result_dtype(op: str, operands: Sequence[DType]) -> DType:
     return DType.BOOL if op in COMPARISONS else operands[-1].wide if op not in CHOICES else operands[-1]
 
 
+def _positions(args: Sequence[Node]) -> list[Size]:
+    """The values of the indices and the small constants among them, if any is an index."""
+    indices = [arg for arg in args if arg.op == "index" and not arg.checks]
+    plain = [arg for arg in args if arg in indices or (arg.op == "constant" and abs(arg.value) <= MOST_OFFSET)]
+    return [arg.index if arg in indices else arg.value for arg in plain] if indices else []
+
+
 def _extends_depth(node: Node, axes: set[str]) -> bool:
     """Whether its sum along the axes is one deeper product."""
     is_product = node.op == "reduce" and node.reducer.multiplies and not node.reducer.ordered
@@ -140,9 +150,9 @@ class Nest:
         value: Any = None,
         state: str = "",
     ) -> Node:
-        if op in ("add", "sub") and all(arg.op == "index" and not arg.checks for arg in args):
-            # As an index, a distance between two positions can be computed in 32 bits.
-            return self.node("index", dtype, index=args[0].index + (1 if op == "add" else -1) * args[1].index)
+        if op in ("add", "sub") and dtype is DType.I64 and len(terms := _positions(args)) == 2:
+            # As an index, a distance between two positions has a known range, and can be computed in 32 bits.
+            return self.node("index", dtype, index=terms[0] + (1 if op == "add" else -1) * terms[1])
         index, mask, axes = self.facts.simplify(index), self.simplify_mask(mask), tuple(sorted(axes))
         if (op, kind) == ("reduce", "sum") and _extends_depth(inner := args[0], set(axes)):
             return self.node(op, dtype, inner.args, kind=inner.kind, axes=axes + inner.axes)

@@ -134,3 +134,24 @@ func.func @reduction(%x: tensor<8x64xf32>) -> tensor<8x64xf32> {
   %d = "braze.sub"(%x, %m) : (tensor<8x64xf32>, tensor<8x1xf32>) -> tensor<8x64xf32>
   return %d : tensor<8x64xf32>
 }
+
+// -----
+
+// CHECK-LABEL: func.func @positions_inside
+// CHECK-NOT: loop.check
+// CHECK: "loop.load"({{.*}}) {index = "2*i0"}
+func.func @positions_inside(%x: tensor<16xf32>) -> tensor<8xf32> {
+  %at = "braze.iota"() {value = "2*d0"} : () -> tensor<8xi64>
+  %y = "braze.gather"(%x, %at) {index = ["v0"], bounds = [16]} : (tensor<16xf32>, tensor<8xi64>) -> tensor<8xf32>
+  return %y : tensor<8xf32>
+}
+
+// -----
+
+// CHECK-LABEL: func.func @positions_past_the_end
+// CHECK: loop.check
+func.func @positions_past_the_end(%x: tensor<14xf32>) -> tensor<8xf32> {
+  %at = "braze.iota"() {value = "2*d0"} : () -> tensor<8xi64>
+  %y = "braze.gather"(%x, %at) {index = ["v0"], bounds = [14]} : (tensor<14xf32>, tensor<8xi64>) -> tensor<8xf32>
+  return %y : tensor<8xf32>
+}
