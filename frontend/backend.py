@@ -93,8 +93,9 @@ def _trace(
     replace_written_expansions(graph)
     drop_constant_masks(graph)
     keep_written_layouts(graph)
-    inline_regions(graph)
     replace_recurrences(graph)
+    # After the steps that ask which examples share memory, since the copies of a region share theirs.
+    inline_regions(graph)
     write_out_attention(graph, chosen)
     cache = cache_for(chosen, open_reports())
     cache = cache if cache and bundle is None and not aot_cache.obstacle(graph, example_inputs) else None

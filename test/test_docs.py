@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.compiler._cache
 
 from braze.dialects.reducers import REDUCERS
 from braze.frontend.importer.rules import RULES
@@ -31,6 +32,10 @@ def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("BRAZE_OPTIONS", "")
     monkeypatch.setenv("BRAZE_CACHE_DIR", str(tmp_path))
+    # A page that loads cache artifacts must neither pack those of earlier tests nor hand its own to other workers.
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "torch"))
+    with torch.compiler._cache.CacheArtifactManager.with_fresh_cache():
+        yield
 
 
 @pytest.mark.usefixtures("elsewhere")

@@ -95,10 +95,7 @@ def _saving() -> Iterator[None]:
 
 def _check_objects(graph: dict[str, Any]) -> None:
     """Whatever would fail in the process that loads the file fails here instead."""
-    if (
-        any(pickling.NUMBERED_KERNELS in name for name in graph["objects"])
-        or pickling.NUMBERED_KERNELS in graph["text"]
-    ):
+    if any(pickling.NUMBERED_KERNELS in name for name in graph["objects"]):
         raise ValueError("it calls a Triton kernel that takes descriptors, or tensors that are not plain")
     for name, held in graph["objects"].items():
         if name in graph["bodies"]:

@@ -53,8 +53,8 @@ def test_a_break_a_recompile_and_a_slow_fallback_are_named_with_their_lines(devi
     assert named(report, "A graph break", model, "graph_break") and "graph_break()" in report.breaks[0].reason
     assert named(report, "model was compiled 2 times", model, "def model") and "expected 3, actual" in str(report)
     assert named(report, "The fallback aten.linalg_pinv.* takes", model, "pinv")
-    assert sum(time.kinds.values()) == pytest.approx(time.us) and 0 < time.parts[0].floor_us < time.parts[0].us
-    (eager,) = (part for part in time.parts if part.kind == "not compiled")
+    (slow,), (eager,) = ([part for part in time.parts if part.kind == kind] for kind in ("fallback", "not compiled"))
+    assert sum(time.kinds.values()) == pytest.approx(time.us) and 0 < slow.floor_us < slow.us and time.kinds["kernel"]
     assert (eager.name, eager.line, eager.calls) == ("aten.cos", line_of(step, "cos"), 1)
     assert {"Dynamo", "AOTAutograd", "the importer", "--fuse-elementwise", "lowering"} <= report.compile_seconds.keys()
     assert report.graphs[0].shapes == ["f32[3, 8]", "f32[8, 128]"] and "function: the rest of model" in str(report)

@@ -12,13 +12,10 @@ import pytest
 import torch
 import torch._dynamo
 import torch.nn.functional as F
-import triton
-import triton.language as tl
 from support import compare
 from torch.autograd import forward_ad
 
 from braze.dialects.target import Cpu
-from braze.frontend.compat import aot_programs
 from braze.frontend.importer.graph import Importer
 from braze.frontend.saved import container
 from braze.passes import pipeline, variants
@@ -260,27 +257,6 @@ def test_what_cannot_be_saved_says_why(device):
     x = torch.ones(2, 2, device=device)
     with pytest.raises(RuntimeError, match="cannot save this program: it was compiled with the option 'verify'"):
         saved(ahead(row_loss, x, x[0].clone(), verify=True))
-
-
-@triton.jit
-def double(source, target, size: tl.constexpr):
-    tl.store(target + tl.arange(0, size), 2 * tl.load(source + tl.arange(0, size)))
-
-
-def with_kernel(x):
-    y = torch.empty_like(x)
-    double[(1,)](x, y, 16)
-    return y + 1
-
-
-def test_a_users_kernel_is_known_by_its_function():
-    assert aot_programs.triton_function(double).__name__ == "double" and not aot_programs.triton_function(with_kernel)
-
-
-@pytest.mark.gpu
-def test_a_users_kernel_is_found_by_its_name(device):
-    x = torch.randn(16, device=device)
-    compare(with_kernel, load(saved(ahead(with_kernel, x))), (x,))
 
 
 @pytest.mark.gpu

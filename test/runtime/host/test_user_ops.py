@@ -96,6 +96,23 @@ def test_autotune_and_heuristics(device):
     assert graph.launches == 0
 
 
+def test_a_saved_program_finds_a_kernel_by_its_name(device):
+    tuned, x = triton.autotune([triton.Config({"BLOCK": 16})], key=[])(scale), torch.randn(100, device=device)
+
+    def unnamed(x):
+        tuned[blocks(100)](x, out := torch.empty_like(x), 100, FACTOR=3)
+        return out
+
+    def reloaded(f):
+        with torch._dynamo.config.patch(enable_aot_compile=True):
+            program = torch.compile(f, backend="braze", fullgraph=True).aot_compile(((x,), {}))
+        return type(program).deserialize(type(program).serialize(program).serialized_data)
+
+    assert torch.equal(reloaded(doubled)(x), 2 * x)
+    with pytest.raises(RuntimeError, match=r"would not find the Triton kernel .*scale"):
+        reloaded(unnamed)
+
+
 def test_several_outputs_keep_what_is_not_written(device):
     def f(x):
         above, below = torch.zeros_like(x), torch.zeros_like(x)
