@@ -24,6 +24,8 @@ class Callee(NamedTuple):
     may_wait: bool = False
     # The elements of its result may be anything.
     is_unspecified: bool = False
+    # It only compares or moves numbers, and so rounds nothing.
+    is_exact: bool = False
     # `torch` has a function of its name, which writes the result into `out=`.
     takes_out: bool = False
     # The ops whose time goes into arithmetic, and not into memory.
@@ -47,7 +49,7 @@ _OPS = {
         *attention* _transformer_encoder_layer_fwd _cudnn_rnn _cudnn_rnn_backward
         _fft_r2c _fft_c2c _fft_c2r
         sort topk kthvalue median nanmedian mode searchsorted bucketize
-        multinomial randperm poisson binomial _standard_gamma _sample_dirichlet
+        multinomial randperm poisson binomial _standard_gamma _sample_dirichlet _assert_async
         """,
     "launches_nothing": """
         _local_scalar_dense _assert_scalar _assert_tensor_metadata sym_size sym_stride sym_numel sym_storage_offset
@@ -60,6 +62,10 @@ _OPS = {
         masked_select_backward repeat_interleave pin_memory _pin_memory record_stream _print _local_scalar_dense
         """,
     "is_unspecified": "empty empty_* new_empty new_empty_strided",
+    "is_exact": """
+        sort topk kthvalue median nanmedian mode searchsorted bucketize isin unique_* _unique _unique2 *nonzero*
+        masked_select repeat_interleave _to_copy copy _assert_async _local_scalar_dense
+        """,
     "takes_out": "mm.default addmm.default bmm.default baddbmm.default addmv.default mv.default _int_mm.default",
     "is_product": "mm bmm *addmm addbmm baddbmm *_mm _scaled_mm_v2 mv addmv dot vdot _addmm_activation",
     "is_convolution": "convolution convolution_backward",

@@ -37,7 +37,7 @@ class _Operand(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
-    # Zero is a valid index and a valid probability, so no device asserts. Only a divisor needs another value.
+    # Zero is a valid index and a valid probability, so no device asserts. A divisor and weights to draw by get 1.
     fill: int
 
 
@@ -65,7 +65,8 @@ class _Call(NamedTuple):
                 case list() | tuple():
                     return [plain(each, name, is_size) for each in item]
                 case torch.Tensor():
-                    return _Operand(tuple(map(cut, item.shape)), item.dtype, device or item.device, name == "other")
+                    fill = name == "other" or op is torch.ops.aten.multinomial.default
+                    return _Operand(tuple(map(cut, item.shape)), item.dtype, device or item.device, fill)
                 case torch.device():
                     # Each thread has a current GPU of its own.
                     current = item.type == "cuda" and item.index is None

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from braze.dialects.algebra.expr import ceil_divide
+from braze.dialects.ops.tensor import CALL
 from braze.dialects.types import DType
 from braze.frontend.importer.builder import Builder, Operand, Tensor, decline_if
 from braze.frontend.importer.promotion import require_fit
@@ -12,6 +13,7 @@ from braze.frontend.importer.rules.creation import factory
 from braze.frontend.importer.rules.pointwise import is_number, multiply_add
 
 WORD = 1 << 32
+ASSERT = "aten._assert_async.msg"
 
 # Integers are drawn with this many bits more than their range needs, which bounds the bias of any value by 2^-20.
 SPARE_BITS = 20
@@ -101,6 +103,21 @@ factory("randint.default", cheap=False)(lambda b, high, shape: _integers(b, 0, h
 factory("randint.low", cheap=False)(lambda b, low, high, shape: _integers(b, low, high))
 factory("randint_like.default", cheap=False)(lambda b, x, high: _integers(b, 0, high))
 factory("randint_like.low_dtype", cheap=False)(lambda b, x, low, high: _integers(b, low, high))
+
+
+@rule("multinomial.default")
+def _multinomial(b: Builder, weights: Tensor, samples: Any, replacement: bool = False, generator: Any = None) -> Tensor:
+    """A race: the first of exponential clocks, each at its own rate, to ring."""
+    decline_if(generator is not None or samples != 1 or not weights.dtype.is_float or 0 in weights.shape)
+    last, weights = weights.rank - 1, weights.to(weights.dtype.wide)
+    valid = (weights >= 0) & (weights < math.inf)
+    peak = b.reduce("max", valid.where(weights, math.inf), [last])
+    usable = b.reduce("min", (peak > 0) & (peak < math.inf), range(weights.rank), keep=False)
+    args = {"operand": 0}, "multinomial needs finite probabilities, none negative and not all zero"
+    b.append(CALL, [usable.value], [], {"target": ASSERT, "kind": "library", "effect": True, "args": args})
+    # Short times decide the race, so they get all 32 bits.
+    uniform = multiply_add(b.random(weights.shape).to(DType.F32), 1 / WORD, 0.5 / WORD).apply("min", 1 - 2.0**-24)
+    return b.reduce("argmax", (weights > 0).where(weights / -(-uniform).apply("log1p"), -1), [last])
 
 
 def _chance(b: Builder, p: Any) -> Tensor:
