@@ -84,6 +84,11 @@ class Gpu(Target):
         return self.capability >= 89
 
     @property
+    def overlaps_launches(self) -> bool:
+        """Whether a kernel can start before the one ahead of it ends."""
+        return self.capability >= 90
+
+    @property
     def vector_bytes(self) -> int:
         return 16
 

@@ -64,7 +64,13 @@ def without_dead(ops: list[Op], live: set[Value] | None = None) -> list[Op]:
     live = set() if live is None else live
     kept = []
     for op in reversed(ops):
-        if not op.results or op.regions or op.name in _EFFECTS or not live.isdisjoint(op.results):
+        if (
+            not op.results
+            or op.regions
+            or op.name in _EFFECTS
+            or op.attrs.get("pure") is False
+            or not live.isdisjoint(op.results)
+        ):
             for block in op.regions:
                 block.ops = without_dead(block.ops, live)
             live.update(op.operands)

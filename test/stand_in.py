@@ -119,16 +119,17 @@ class StandIn:
 
         return kernel, run
 
-    def launch(self, function, programs, y, z, threads, height, depth, shared, stream, parameters, extra):
+    def launch(self, config, function, parameters, extra):
         if self.contexts[-1] != self.homes[int(function) - 1]:
             return (cuda.CUresult.CUDA_ERROR_INVALID_CONTEXT,)
-        assert (y, z, height, depth, extra) == (1, 1, 1, 1, 0)
-        kernel, run = self.unpack(function, programs, threads, parameters)
+        assert (config.gridDimY, config.gridDimZ, config.blockDimY, config.blockDimZ, extra) == (1, 1, 1, 1, 0)
+        kernel, run = self.unpack(function, config.gridDimX, config.blockDimX, parameters)
+        assert config.numAttrs == ("griddepcontrol.wait" in kernel.ptx)
         if self.capture:
             self.capture.nodes.append(run)
         else:
             run()
-            self.launches.append((kernel, int(stream)))
+            self.launches.append((kernel, int(config.hStream)))
         return (self.failure,)
 
     def begin_capture(self, stream, mode):
@@ -165,7 +166,8 @@ class StandIn:
             "cuModuleGetFunction": self.function,
             "cuFuncSetAttribute": lambda *arguments: self.attributes.append(arguments) or (OK,),
             "cuFuncGetAttribute": lambda name, function: (OK, 1024 if "THREADS" in name.name else 0),
-            "cuLaunchKernel": self.launch,
+            "cuDriverGetVersion": lambda: (OK, 13000),
+            "cuLaunchKernelEx": self.launch,
             "cuThreadExchangeStreamCaptureMode": lambda mode: (OK, mode),
             "cuStreamCreate": lambda flags: (OK, next(handles)),
             "cuStreamBeginCapture": self.begin_capture,

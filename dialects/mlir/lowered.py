@@ -10,6 +10,16 @@ from braze.dialects.types import DTYPES, DType, TensorType
 # A kernel may take a pointer to be a multiple of this many bytes, unless its variant says otherwise.
 ALIGNMENT = 16
 
+# The PTX of a kernel that starts early. It waits until the one ahead has ended, and then lets the next start. Only a
+# kernel whose code has that wait is launched early.
+START_NEXT = "griddepcontrol.launch_dependents;"
+WAIT = "griddepcontrol.wait;"
+# Of an address and a size. Where there are more threads than addresses, those past the count would repeat the others.
+PREFETCH = (
+    "{ .reg .pred p; .reg .u32 t; mov.u32 t, %tid.x; setp.lt.u32 p, t, $3; "
+    "@p cp.async.bulk.prefetch.L2.global [$1], $2; }"
+)
+
 
 @dataclass(frozen=True)
 class Launch:

@@ -80,6 +80,10 @@ def _verify_kernel(kernel: Function, symbols: frozenset[str]) -> None:
     device = kernel.attrs.get("loop.device")
     if device and any(value.tensor.device != device for value in outputs):
         raise IRError(f"'loop.device' is {device}, where a result of the kernel is not", kernel.loc)
+    if "loop.early" in kernel.attrs:
+        tensors = {at for at, value in enumerate(kernel.args) if isinstance(value.type, TensorType)}
+        if not (kernel.attrs.get("loop.waits") and tensors.issuperset(kernel.attrs["loop.early"])):
+            raise IRError("'loop.early' needs 'loop.waits', and must name tensors among the arguments", kernel.loc)
     parameters = frozenset(name for name, _ in kernel.attrs.get("loop.parameters", ()))
     _require_declared(Op("func.func", loc=kernel.loc), parameters, symbols)
     body = [op for op in kernel.ops if op.name not in _KERNEL_FRAME]

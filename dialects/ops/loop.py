@@ -37,6 +37,7 @@ from braze.dialects.ops.definitions import (
 )
 from braze.dialects.ops.tensor import (
     COMBINERS,
+    FIXED,
     ORDERED,
     REDUCER,
     WRAP,
@@ -52,11 +53,13 @@ MASK = optional(list_of(SIZE))
 KERNEL_ATTRS = {
     "loop.axes": optional(dict_of(SIZE)).means("each axis and its extent, until the kernel has stages"),
     "loop.device": optional(DEVICE).means("where it runs, if not on the module's device"),
+    "loop.early": optional(list_of(at_least(0))).means("the arguments that it may read before it waits"),
     "loop.in_place": FLAG.means("a result may share its memory with an argument that the kernel reads"),
     "loop.narrow": FLAG.means("set by scheduling: every index fits in 32 bits"),
     "loop.parameters": optional(list_of(pair_of(STRING, one_of("i32", "i64")))).means(
         "set by lowering: the symbols that each launch takes, and their types"
     ),
+    "loop.waits": FLAG.means("it may start before the step ahead of it has ended, and waits for that itself"),
 }
 FOR_ATTRS = {
     "loop.pipeline": optional(at_least(1)).means("how many trips load at once"),
@@ -197,6 +200,7 @@ def _reduce(op: Op) -> None:
     lanes=optional(list_of(STRING)),
     tf32=FLAG,
     ordered=ORDERED,
+    fixed=FIXED,
 )
 def _contract(op: Op) -> None:
     """The sum of `left * right` along axes, in f32 for narrow floats and in i32 for i8.

@@ -30,6 +30,7 @@ from braze.dialects.types import DType, SizeType, TensorType
 
 COMBINERS = ("sum", "max", "min")
 ORDERED = FLAG.means("it takes its elements one by one, in order")
+FIXED = FLAG.means("the order of its sum depends on its depth alone, so it is never left to a library")
 WRAP = FLAG.means("a negative index counts from the end")
 
 
@@ -187,7 +188,9 @@ def product_dtype(operand: DType) -> DType | None:
     return DType.I32 if operand is DType.I8 else operand.wide if operand.is_float and operand.bits >= 16 else None
 
 
-@define(CONTRACT, "left right bias*", alpha=optional(NUMBER), beta=optional(NUMBER), tf32=FLAG, scores=FLAG)
+@define(
+    CONTRACT, "left right bias*", alpha=optional(NUMBER), beta=optional(NUMBER), tf32=FLAG, scores=FLAG, fixed=FIXED
+)
 def _contract(op: Op) -> None:
     """`alpha * (left @ right) + beta * bias`: of two matrices, two batches of them, a matrix and a vector, or vectors.
 

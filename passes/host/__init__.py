@@ -1,11 +1,12 @@
-"""From a graph of kernel calls to a host program: order, buffers, streams, and their reuse.
+"""From a graph of kernel calls to a host program: order, buffers, streams, their reuse, and early starts.
 
 It imports `nest`, and `schedule` for prices.
 """
 
 from braze.passes.host.bufferize import Bufferize
 from braze.passes.host.order import OrderLaunches
+from braze.passes.host.overlap import OverlapLaunches
 from braze.passes.host.reuse import ReuseBuffers
 from braze.passes.host.streams import AssignStreams
 
-__all__ = ["AssignStreams", "Bufferize", "OrderLaunches", "ReuseBuffers"]
+__all__ = ["AssignStreams", "Bufferize", "OrderLaunches", "OverlapLaunches", "ReuseBuffers"]

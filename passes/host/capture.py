@@ -15,6 +15,8 @@ from braze.passes.host.footprint import Sizes, footprint
 LAUNCH_US = 5.0
 PRODUCT_US = 12.0
 CALL_US = 25.0
+# The host has guards and its caller's work to do besides, and a newer device is quicker than the model's.
+HOST_MARGIN = 3
 # Fewer steps cost the host no more than the replay's own bookkeeping.
 FEWEST_STEPS = 3
 # Replay holds all outputs and the pool at once, which is not worth it for a program larger than this.
@@ -151,8 +153,8 @@ class Costs:
         steps = list(filter(is_step, self._module.main.ops))
         if len(steps) < FEWEST_STEPS:
             return "so few launches are as quick without it"
-        if sum(map(self.load_us, steps)) > sum(map(self.host_us, steps)):
-            return "the device takes longer than the host"
+        if sum(map(self.load_us, steps)) > HOST_MARGIN * sum(map(self.host_us, steps)):
+            return "the device takes much longer than the host"
         if footprint(self._module, self._sizes).peak_bytes > MOST_BYTES:
             return "it would hold too much memory"
         return None

@@ -17,7 +17,7 @@ from braze.dialects.ops.definitions import require
 from braze.dialects.ops.host import type_of
 from braze.dialects.ops.tensor import CALL
 from braze.dialects.types import SizeType, TensorType, Type
-from braze.passes.host.races import check_streams
+from braze.passes.host.races import check_overlaps, check_streams
 from braze.passes.nest import may_overwrite
 
 UNSPECIFIED = "unspecified"
@@ -96,6 +96,7 @@ class Meaning:
         """Raise `IRError` at the first op that goes wrong."""
         _Run(self, module).run()
         check_streams(module)
+        check_overlaps(module)
 
 
 @dataclass(eq=False)

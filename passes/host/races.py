@@ -1,9 +1,14 @@
-"""Proves that a host program does on its streams what it would do on one. It shares no analysis with the passes."""
+"""Proves that a host program does, on its streams and with its early starts, what its steps would do one at a time.
+
+It shares no analysis with the passes.
+"""
 
 from collections import defaultdict
 from dataclasses import dataclass
 
+from braze.dialects.algebra.facts import Facts
 from braze.dialects.graph import Module, Op, Value
+from braze.dialects.ops.callees import callee
 from braze.dialects.ops.definitions import require
 from braze.dialects.ops.host import stream_count, stream_of, type_of
 from braze.dialects.types import TensorType
@@ -56,6 +61,40 @@ def check_streams(module: Module) -> None:
     require(module.main.ops[-1], not steps & ~finished[0], "is reached before every stream has joined the caller's")
 
 
+def check_overlaps(module: Module) -> None:
+    """Raise `IRError` at the first launch that could read a tensor, before it waits, while that is being written.
+
+    Memory that no step writes is safe, once a kernel that reads nothing early has waited for all work from outside.
+    """
+    owner = {value: value for value in module.main.args}
+    written, facts = set[Value](), Facts(module.symbols)
+    for op in module.main.ops:
+        if op.name in ("host.input", "host.view", "host.reuse"):
+            owner[op.result] = owner.get(op.operands[0], op.operands[0])
+        elif op.name in ("host.launch", "host.call"):
+            written.update(owner.get(op.operands[at], op.operands[at]) for at in _written(module, op))
+    gated: set[int] = set()
+    for op in filter(_works, module.main.ops):
+        if op.name == "host.call":
+            gated = gated if op.attrs["kind"] == "library" and not callee(op.attrs["target"]).is_foreign else set()
+        elif not (early := module.kernels[op.attrs["kernel"]].attrs.get("loop.early")):
+            shapes = (type.shape for type in map(type_of, op.operands) if isinstance(type, TensorType))
+            if all(facts.nonnegative(size - 1) for shape in shapes for size in shape):
+                gated.add(stream_of(op))
+        else:
+            require(op, stream_of(op) in gated, "may start before work from outside the program has ended")
+            for at in early:
+                memory = owner.get(op.operands[at])
+                safe = memory is not None and memory.op is None and memory not in written
+                require(op, safe, f"may read operand {at} early, while a step before it still writes it")
+
+
+def _written(module: Module, op: Op) -> set[int]:
+    if op.name == "host.launch":
+        return set(range(len(module.kernels[op.attrs["kernel"]].args), len(op.operands)))
+    return {len(op.operands) - 1} if op.attrs.get("out") else set(op.attrs.get("writes", ()))
+
+
 def _works(op: Op) -> bool:
     """Whether it is a launch, or a call with a tensor on the device."""
     types = map(type_of, (*op.operands, *op.results)) if op.name in ("host.launch", "host.call") else ()
@@ -63,10 +102,7 @@ def _works(op: Op) -> bool:
 
 
 def _access(module: Module, op: Op, memory: dict[Value, list[_Memory]], finished: Steps, step: Steps) -> None:
-    if op.name == "host.launch":
-        written = set(range(len(module.kernels[op.attrs["kernel"]].args), len(op.operands)))
-    else:
-        written = {len(op.operands) - 1} if op.attrs.get("out") else set(op.attrs.get("writes", ()))
+    written = _written(module, op)
     for at, value in enumerate(op.operands):
         for block in memory[value]:
             require(op, not block.writes & ~(finished | step), f"may use operand {at} before another stream writes it")

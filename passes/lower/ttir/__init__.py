@@ -9,13 +9,14 @@ from braze.dialects.algebra.facts import Facts, Symbol
 from braze.dialects.graph import Block, Function, IRError, Module, Op, Raw, Value
 from braze.dialects.mlir.lowered import ALIGNMENT, is_lowered
 from braze.dialects.ops.loop import PROGRAM, is_emitted
-from braze.dialects.target import Target
+from braze.dialects.target import Gpu, Target
 from braze.dialects.types import DType, TensorType
 from braze.passes.base import Pass
 from braze.passes.lower.common.names import launch_names, symbol_names
 from braze.passes.lower.common.tiles import Tile, i32, spelled
 from braze.passes.lower.ttir.arithmetic import GpuArithmetic
 from braze.passes.lower.ttir.indices import Indices, alignment
+from braze.passes.lower.ttir.overlap import EarlyPartLowering
 from braze.passes.lower.ttir.part import PartLowering, conditional
 from braze.passes.lower.ttir.tiles import Tiles, pointer
 from braze.passes.scopes import without_dead
@@ -23,13 +24,21 @@ from braze.passes.scopes import without_dead
 
 class _Lowering:
     def __init__(
-        self, kernel: Function, symbols: Mapping[str, Symbol], multiples: Mapping[Size, int], target: Target
+        self,
+        kernel: Function,
+        symbols: Mapping[str, Symbol],
+        multiples: Mapping[Size, int],
+        misaligned: Collection[int],
+        target: Target,
     ) -> None:
         self.symbols, self.multiples, self.target = symbols, multiples, target
         self.index = DType.I32 if kernel.attrs.get("loop.narrow") else DType.I64
         scratch = [op.result for op in kernel.ops if op.name == "loop.scratch"]
         self.values = [*kernel.args, *kernel.returned, *scratch]
         self.names = symbol_names(kernel, symbols)
+        self.misaligned = [value for at, value in enumerate(self.values) if at in misaligned]
+        self.waits = kernel.attrs.get("loop.waits") and isinstance(target, Gpu) and target.overlaps_launches
+        self.early = [kernel.args[at] for at in kernel.attrs.get("loop.early", ())]
 
     def _facts(self) -> Facts:
         return Facts(self.symbols, self.multiples)
@@ -43,8 +52,10 @@ class _Lowering:
     def _dispatch(self, parts: list[Op], parameters: dict[Value | str, Tile], program: Tile, warps: int) -> list[Op]:
         """Find a program's part by halving, so that none pays for a long list."""
         if len(parts) == 1:
-            own = parameters | {PROGRAM: program}
-            return PartLowering(parts[0], own, self._facts(), self.index, warps, self.target).lower()
+            given = parts[0], parameters | {PROGRAM: program}, self._facts(), self.index, warps, self.target
+            if self.waits:
+                return EarlyPartLowering(*given).lower_early(self.early, self.misaligned)
+            return PartLowering(*given).lower()
         tiles = Tiles({}, [])
         ops = GpuArithmetic(tiles)
         low, high = parts[: len(parts) // 2], parts[len(parts) // 2 :]
@@ -54,10 +65,10 @@ class _Lowering:
         branches = self._dispatch(low, parameters, program, warps), self._dispatch(high, parameters, rest, warps)
         return [*tiles.scopes.open[0].ops, conditional(below, *branches)]
 
-    def launch(self, grid: Op, name: str, misaligned: Collection[int]) -> Op:
+    def launch(self, grid: Op, name: str) -> Op:
         keys: list[Value | str] = [*self.values, *self.names]
         parameters = {key: self._parameter(key) for key in keys}
-        aligned = [isinstance(value.type, TensorType) and at not in misaligned for at, value in enumerate(self.values)]
+        aligned = [isinstance(value.type, TensorType) and value not in self.misaligned for value in self.values]
         divisors = [ALIGNMENT if known else 1 for known in aligned]
         divisors += [alignment(self._facts().divisor(expr.symbol(symbol))) for symbol in self.names]
         number = Op("tt.get_program_id", [], ["i32"], {"axis": i32(0)})
@@ -81,9 +92,9 @@ def lowered(
     target: Target,
 ) -> Function:
     """`misaligned` are the arguments and results, by position, that are not at a multiple of 16 bytes."""
-    lowering = _Lowering(kernel, symbols, multiples, target)
+    lowering = _Lowering(kernel, symbols, multiples, misaligned, target)
     names = launch_names(kernel)
-    ops = [lowering.launch(op, names[op], misaligned) if op in names else op for op in kernel.ops]
+    ops = [lowering.launch(op, names[op]) if op in names else op for op in kernel.ops]
     parameters = tuple((name, lowering.index.text) for name in lowering.names)
     return Function(kernel.name, kernel.args, ops, kernel.attrs | {"loop.parameters": parameters}, kernel.loc)
 

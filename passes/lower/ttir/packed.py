@@ -22,6 +22,7 @@ _PAIRED = {
 }
 # For each type: its name, the upper byte of the power of two whose last bit is worth 1, and the bits of -1.
 _HALVES = {DType.BF16: ("bf16", 0x43, 0xBF80), DType.F16: ("f16", 0x64, 0xBC00)}
+WIDEN_PAIR = "{ .reg .b32 v; mov.b32 v, $2; shl.b32 $0, v, 16; and.b32 $1, v, 0xffff0000; }"
 _MASKS = [(1 << count) - 1 for count in range(1, 8)]
 
 
@@ -85,3 +86,11 @@ def in_pairs(ops: GpuArithmetic, op: Op, values: Mapping[Value, Tile]) -> Tile |
     if op.name not in _PAIRED or dtype not in _HALVES or not all(exact):
         return None
     return ops.tiles.each(_PAIRED[op.name], *(ops.convert(values[value], dtype) for value in op.operands))
+
+
+def widen_in_pairs(ops: list[Op]) -> None:
+    """From bf16 to f32. Triton would take each register apart as soon as it is loaded, and hold both halves."""
+    for op in ops:
+        if op.name == "arith.extf" and [str(v.type)[-5:] for v in (*op.operands, op.result)] == ["bf16>", "xf32>"]:
+            op.name = "tt.elementwise_inline_asm"
+            op.attrs = {"asm_string": WIDEN_PAIR, "constraints": "=r,=r,r", "pure": True, "packed_element": i32(2)}

@@ -7,10 +7,15 @@ from typing import Any, NamedTuple
 
 from cuda.bindings import driver as cuda
 
+from braze.dialects.mlir.lowered import WAIT
 from braze.runtime.compat.triton_adapter import Binary
 
 # A kernel must ask for more dynamic shared memory than this.
 DEFAULT_SHARED_BYTES = 48 << 10
+# The first driver that captures early launches.
+EARLY_DRIVER = 12030
+# The shared memory from which a kernel lives in it, and a little more than enough to keep a further program out.
+LEAST_SPREAD_BYTES, SPARE_BYTES = 16 << 10, 256
 
 
 class DriverError(RuntimeError):
@@ -58,8 +63,7 @@ def has_other_context(device: int) -> bool:
 @functools.cache
 def shared_memory_limit(device: int) -> int:
     _context(device)
-    attribute = cuda.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
-    return int(_checked(cuda.cuDeviceGetAttribute, attribute, _checked(cuda.cuDeviceGet, device)))
+    return _attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN", device)
 
 
 @functools.cache
@@ -67,27 +71,61 @@ def load(binary: Binary, device: int) -> LoadedFunction:
     """Into torch's context."""
     _checked(cuda.cuCtxPushCurrent, _context(device))
     try:
-        return _load(binary, int(_checked(cuda.cuCtxGetId, _context(device))))
+        return _load(binary, device, int(_checked(cuda.cuCtxGetId, _context(device))))
     finally:
         _checked(cuda.cuCtxPopCurrent)
 
 
 @functools.cache
-def _load(binary: Binary, context: int) -> LoadedFunction:
+def _load(binary: Binary, device: int, context: int) -> LoadedFunction:
     """Into the current context, which has that id. Code is never unloaded: a graph of the user's may still run it."""
     with _beside_captures():
         module = _checked(cuda.cuModuleLoadData, binary.image)
         handle = _checked(cuda.cuModuleGetFunction, module, binary.entry.encode())
     names = cuda.CUfunction_attribute
-    if binary.shared_bytes > DEFAULT_SHARED_BYTES:
-        _checked(
-            cuda.cuFuncSetAttribute, handle, names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, binary.shared_bytes
-        )
+    if (most := _shared_bytes(binary, device)(1)) > DEFAULT_SHARED_BYTES:
+        _checked(cuda.cuFuncSetAttribute, handle, names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, most)
     return LoadedFunction(
         handle,
         _checked(cuda.cuFuncGetAttribute, names.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, handle),
         _checked(cuda.cuFuncGetAttribute, names.CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES, handle),
     )
+
+
+@functools.cache
+def _starts_early(binary: Binary) -> bool:
+    return WAIT in binary.ptx and _checked(cuda.cuDriverGetVersion) >= EARLY_DRIVER
+
+
+def _attribute(name: str, device: int) -> int:
+    attribute = getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(_checked(cuda.cuDeviceGetAttribute, attribute, _checked(cuda.cuDeviceGet, device)))
+
+
+def _shared_bytes(binary: Binary, device: int) -> Callable[[int], int]:
+    """What a launch of so many programs asks for.
+
+    Programs that start early fill whichever processors are free first, and the others would then have none. Those that
+    live in shared memory ask for so much that a processor cannot take more than its share.
+    """
+    own = binary.shared_bytes
+    if own < LEAST_SPREAD_BYTES or not _starts_early(binary):
+        return lambda programs: own
+    processors, whole = _attribute("MULTIPROCESSOR_COUNT", device), shared_memory_limit(device)
+    return lambda programs: max(own, whole // ((programs - 1) // processors + 2) + SPARE_BYTES)
+
+
+def _configuration(binary: Binary, stream: int) -> Any:
+    """Of a launch, but for its number of programs and its shared memory."""
+    config = cuda.CUlaunchConfig()
+    config.gridDimY, config.gridDimZ, config.hStream = 1, 1, cuda.CUstream(stream)
+    config.blockDimX, config.blockDimY, config.blockDimZ = 32 * binary.warps, 1, 1
+    if _starts_early(binary):
+        early = cuda.CUlaunchAttribute()
+        early.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        early.value.programmaticStreamSerializationAllowed = 1
+        config.attrs, config.numAttrs = [early], 1
+    return config
 
 
 def launcher(
@@ -97,12 +135,16 @@ def launcher(
 
     `parameters` is the address of an array of the parameters' addresses.
     """
-    start, function, queue = cuda.cuLaunchKernel, load(binary, device).handle, cuda.CUstream(stream)
-    threads, shared = 32 * binary.warps, binary.shared_bytes
+    start, function, config = cuda.cuLaunchKernelEx, load(binary, device).handle, _configuration(binary, stream)
+
+    shared, configured = _shared_bytes(binary, device), 0
 
     def launch(programs: int, *numbers: int | float) -> None:
+        nonlocal configured
         pack(values, 0, *numbers)
-        if start(function, programs, 1, 1, threads, 1, 1, shared, queue, parameters, 0)[0]:
+        if programs != configured:
+            config.gridDimX, config.sharedMemBytes, configured = programs, shared(programs), programs
+        if start(config, function, parameters, 0)[0]:
             _launch_in_current_context(binary, device, programs, stream, parameters)
 
     return launch
@@ -111,9 +153,10 @@ def launcher(
 def _launch_in_current_context(binary: Binary, device: int, programs: int, stream: int, parameters: int) -> None:
     """Torch's own kernels run there, whoever made it."""
     bind_context(device)
-    function = _load(binary, int(_checked(cuda.cuCtxGetId, _checked(cuda.cuCtxGetCurrent))))
-    sizes = programs, 1, 1, 32 * binary.warps, 1, 1, binary.shared_bytes
-    if status := cuda.cuLaunchKernel(function.handle, *sizes, cuda.CUstream(stream), parameters, 0)[0]:
+    function = _load(binary, device, int(_checked(cuda.cuCtxGetId, _checked(cuda.cuCtxGetCurrent))))
+    config = _configuration(binary, stream)
+    config.gridDimX, config.sharedMemBytes = programs, _shared_bytes(binary, device)(programs)
+    if status := cuda.cuLaunchKernelEx(config, function.handle, parameters, 0)[0]:
         raise DriverError(f"the launch of the kernel {binary.entry} failed: {status.name}")
 
 
@@ -166,7 +209,7 @@ def capture_launch(binary: Binary, device: int, programs: int, stream: int, para
     launch.func, launch.kernelParams, launch.sharedMemBytes = (
         load(binary, device).handle,
         parameters,
-        binary.shared_bytes,
+        _shared_bytes(binary, device)(programs),
     )
     launch.gridDimX, launch.gridDimY, launch.gridDimZ = programs, 1, 1
     launch.blockDimX, launch.blockDimY, launch.blockDimZ = 32 * binary.warps, 1, 1

@@ -430,3 +430,14 @@ func.func private @k(%x: tensor<8xi1>) {
   }) {programs = 2, warps = 1} : () -> ()
   return
 }
+
+// -----
+
+func.func @main() {
+  return
+}
+// expected-error @+1 {{'loop.early' needs 'loop.waits', and must name tensors among the arguments}}
+func.func private @k() -> tensor<8xf32> attributes {loop.early = [0], loop.waits} {
+  %y = "loop.output"() : () -> tensor<8xf32>
+  return %y : tensor<8xf32>
+}

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from braze.dialects.mlir.lowered import PREFETCH, START_NEXT, WAIT
 from braze.runtime.devices.simulator.checks.errors import DeviceAssertion, Site, UnsupportedKernel
 from braze.runtime.devices.simulator.formats import Array, is_float
 from braze.runtime.devices.simulator.interpreter.accesses import Effect, access_of, memory_effect
@@ -53,6 +54,9 @@ class Translation:
             return lambda frame: [frame.programs.astype(np.int32)]
         if op.name == "tt.assert":
             return _assertion(op, site)
+        if op.attributes.get("asm_string") in (PREFETCH, START_NEXT, WAIT):
+            # Launches are interpreted one after another. `check_overlaps` proves that they may overlap.
+            return lambda frame, *operands: [np.zeros(1, np.int32)]
         return _barrier if op.name == "gpu.barrier" else None
 
 
