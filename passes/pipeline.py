@@ -8,32 +8,36 @@ from braze.passes import clock
 from braze.passes.base import Pass
 from braze.passes.blame import blame
 from braze.passes.fusion import FuseElementwise, FuseIndependent, FuseReductions
+from braze.passes.fusion.few_rows import FuseFewRows
 from braze.passes.fusion.library import CallLargeProducts, LowerToLibrary
 from braze.passes.fusion.library_products import FoldBias, JoinProducts
 from braze.passes.fusion.sweeps import JoinSweeps
-from braze.passes.host import AssignStreams, Bufferize, OrderLaunches, ReuseBuffers
+from braze.passes.host import AssignStreams, Bufferize, OrderLaunches, OverlapLaunches, ReuseBuffers
 from braze.passes.lower.llvm import LowerToLLVM
 from braze.passes.lower.ttir import LowerToTTIR
 from braze.passes.masks import BoundMasks
 from braze.passes.schedule.steps import STEPS, Schedule
 from braze.passes.tensor.channels_last import ChannelsLast
+from braze.passes.tensor.invariance import FixOrder
 from braze.passes.tensor.pad_products import PadProducts
 from braze.passes.tensor.print_facts import PrintFacts
 
 FUSION: tuple[Pass, ...] = (
+    FixOrder(),
     FoldBias(),
     JoinProducts(),
     CallLargeProducts(),
     ChannelsLast(),
     PadProducts(),
     BoundMasks(),
+    FuseFewRows(),
     FuseElementwise(),
     FuseReductions(),
     LowerToLibrary(),
     JoinSweeps(),
     FuseIndependent(),
 )
-HOST: tuple[Pass, ...] = (OrderLaunches(), Bufferize(), AssignStreams(), ReuseBuffers())
+HOST: tuple[Pass, ...] = (OrderLaunches(), Bufferize(), AssignStreams(), ReuseBuffers(), OverlapLaunches())
 # The executor does their work for each signature of inputs, in `variants.py`.
 KERNELS: tuple[Pass, ...] = (Schedule(), LowerToLLVM(), LowerToTTIR())
 

@@ -25,7 +25,7 @@ from braze.runtime.devices.interface import CompiledKernel
 from braze.runtime.devices.placement import Machine
 from braze.runtime.dumps import Dump
 from braze.runtime.host.admission import check_apart, check_kinds, given_outputs
-from braze.runtime.host.preparation import run_host_passes
+from braze.runtime.host.preparation import apply_options, run_host_passes
 from braze.runtime.host.translation import Entry, HostProgram
 from braze.runtime.kernels import floors
 from braze.runtime.kernels.bank import KernelBank
@@ -137,8 +137,7 @@ class Executor:
         target = self._machine.target()
         if target is not None and not any(map(is_scheduled, module.kernels.values())):
             module.target = target
-        if self.options.products != "auto":
-            module.attrs["braze.products"] = self.options.products
+        apply_options(module, self.options)
         if keep_stages:
             self.stages["import"] = text.format(module)
         self._fuse(stages)

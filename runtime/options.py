@@ -32,9 +32,10 @@ class Options:
     rng: Literal["fused", "eager"] = "fused"
     autotune: bool = False
     products: Literal["auto", "fused", "library"] = "auto"
+    batch_invariant: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("strict", "verify", "autotune"):
+        for name in ("strict", "verify", "autotune", "batch_invariant"):
             self._expect(name, isinstance(getattr(self, name), bool), "true or false")
         self._expect("simulate", isinstance(self.simulate, str | None), "a GPU architecture such as 'sm_90'")
         self._expect("dump", isinstance(self.dump, str | os.PathLike | None), "the path of a folder")

@@ -78,6 +78,7 @@ def test_options_and_modes():
         "rng": "fused",
         "autotune": False,
         "products": "auto",
+        "batch_invariant": False,
     }
     assert list(MODES) == ["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
 
@@ -86,9 +87,10 @@ def test_the_flags_of_opt_tool(capsys):
     text = help_of(opt.main, capsys)
     flags = """
         help pass-pipeline default-pipeline split-input-file verify-diagnostics mlir-print-debuginfo
-        mlir-print-ir-after-all mlir-timing fold-bias join-products call-large-products channels-last pad-products
-        fuse-elementwise fuse-reductions lower-to-library
-        fuse-independent order-launches bufferize assign-streams reuse-buffers schedule lower-to-llvm lower-to-ttir
+        mlir-print-ir-after-all mlir-timing fix-order fold-bias join-products call-large-products
+        channels-last pad-products bound-masks fuse-few-rows fuse-elementwise fuse-reductions lower-to-library
+        join-sweeps fuse-independent order-launches bufferize assign-streams reuse-buffers overlap-launches
+        schedule lower-to-llvm lower-to-ttir
         plan copy-operands correction-terms split-scans split-reductions last-arrival emit-loops
         print-facts cse canonicalize
     """

@@ -46,7 +46,8 @@ def _on_gpu(x: torch.Tensor, options: Options) -> bool:
 
 
 def has_cores(x: torch.Tensor, options: Options) -> bool:
-    return _on_gpu(x, options) and x.dtype in NARROW
+    """Under `batch_invariant`, a CPU generates the same products as a GPU."""
+    return (_on_gpu(x, options) or options.batch_invariant) and x.dtype in NARROW
 
 
 def is_unstored(left: torch.Tensor, right: torch.Tensor, options: Options) -> bool:
@@ -64,4 +65,5 @@ def is_unstored(left: torch.Tensor, right: torch.Tensor, options: Options) -> bo
         else MOST_STORED_ON_CPU
     )
     crowds = size * left.element_size() >= most and size > internals.size_hint(left.numel())
-    return left.element_size() > 1 and (options.products == "fused" or has_cores(left, options) or crowds)
+    chosen = options.products == "fused" or has_cores(left, options) or (crowds and not options.batch_invariant)
+    return left.element_size() > 1 and chosen

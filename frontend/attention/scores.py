@@ -80,6 +80,7 @@ def _is_cheap(node: Node) -> bool:
 class _Search:
     def __init__(self, product: Node, options: Options) -> None:
         self.scores = Scores(product.graph, set(), elements(product))
+        self.sides = slice(2, None) if options.batch_invariant else slice(None, None, 2)
         draws = (aten.native_dropout.default,) if options.rng != "eager" else ()
         self.passed = {op for op in (*SOFTMAXES, aten._softmax_backward_data.default, *draws) if op in RULES}
 
@@ -124,7 +125,7 @@ class _Search:
             if not self.scores.is_large(node) and nodes.isdisjoint(node.users):
                 nodes.remove(node)
         sinks = self._sinks()
-        narrow = all(min(_sides(sink)[::2]) <= MOST_SHALLOW and sink not in nodes for sink in sinks)
+        narrow = all(min(_sides(sink)[self.sides]) <= MOST_SHALLOW and sink not in nodes for sink in sinks)
         return self.scores if sinks and narrow and not any(map(self._decides, nodes)) else None
 
 
@@ -134,6 +135,9 @@ def _makes_scores(product: Node, options: Options) -> bool:
     (left, right), (rows, depth, columns) = map(example, product.args[-2:]), _sides(product)
     if left.dtype != right.dtype or not is_unstored(left, right, options):
         return False
+    if options.batch_invariant:
+        # How it rounds must not depend on its rows.
+        return left.dim() == 3
     repays = max(rows, columns) >= LEAST_SIDE if left.dim() == 3 else min(rows, columns) >= LEAST_GROWTH * depth
     return repays or options.products == "fused"
 

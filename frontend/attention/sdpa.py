@@ -65,7 +65,8 @@ def _written_out(
 def _can_write_out(out: torch.Tensor, given: dict[str, Any], options: Options) -> bool:
     """So that its scores are sure to stay in f32, as the library keeps them."""
     tensors, mask = [given[name] for name in PARAMETERS[:3]], given.get("attn_mask")
-    if not has_cores(out, options) or any(x.dim() != 4 or x.is_nested or type(x) is not type(out) for x in tensors):
+    is_precise = has_cores(out, options) or options.batch_invariant
+    if not is_precise or any(x.dim() != 4 or x.is_nested or type(x) is not type(out) for x in tensors):
         return False
     query, key, value = ([internals.size_hint(size) for size in x.shape] for x in tensors)
     dropout, scores = given.get("dropout_p", 0.0), math.prod(query[:3]) * key[2]
@@ -90,7 +91,8 @@ def write_out_attention(module: GraphModule, options: Options) -> None:
         given: Any = map_arg(named, lambda x: x.meta["example_value"])
         if not _can_write_out(out := node.meta["example_value"], given, options):
             continue
-        if options.products == "library" or (options.products == "auto" and not _repays(given)):
+        wanted = options.batch_invariant or _repays(given)
+        if options.products == "library" or (options.products == "auto" and not wanted):
             continue
         tracer, last = GraphAppendingTracer(graph), node.prev
         with graph.inserting_before(node):

@@ -58,6 +58,10 @@ class GraphReport:
         return self.executor.products
 
     @property
+    def not_invariant(self) -> list[str]:
+        return list(self.executor.module.attrs.get("braze.not_invariant", ()))
+
+    @property
     def buffers(self) -> int:
         return self.executor.buffers
 
@@ -123,6 +127,7 @@ class GraphReport:
         counts = Counter(self.products).items()
         lines = [f"{f'{count} products' if count > 1 else 'product'}: {choice}" for choice, count in counts]
         lines += [f"not replayed: {self.not_replayed}"] if self.not_replayed else []
+        lines += [f"not batch-invariant: {doubt}" for doubt in self.not_invariant]
         if any(name.startswith("flex_attention") for name in self.fallbacks):
             lines.append("flex_attention ran unfused: it stores every score")
         return lines + [f"not fused: {reason}" for reason in dict.fromkeys(self.refused)]

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from braze.dialects.graph import Module, Value
 from braze.passes.base import Pass
-from braze.passes.fusion.merge import side_by_side
+from braze.passes.fusion.merge import initial_values, side_by_side
 from braze.passes.fusion.program import Program, Step, can_fuse
 from braze.passes.fusion.search import MOST_NODES, MOST_PARAMETERS, Search
 from braze.passes.nest.kernel import Kernel
@@ -98,12 +98,18 @@ class FuseIndependent(Pass):
         levels: dict[tuple[int, str | Value | None], list[Step]] = defaultdict(list)
         for step in program.linked():
             earlier[step] = max((earlier[source] + _launches(source) for source in step.before), default=0)
-            if (kernel := step.kernel) is not None and step.product is None:
+            if (kernel := step.kernel) is not None and step.product is None and _updates_alone(program, step):
                 if kernel not in small:
                     quick = program.kernel_us(kernel) <= self.launches * module.target.launch_us
-                    small[kernel] = quick and not kernel.initial and shares_launch(kernel, module.target)
-                if (shared := _shared_input(program, step)) or small[kernel]:
-                    levels[earlier[step], shared or kernel.device].append(step)
+                    small[kernel] = quick and shares_launch(kernel, module.target)
+                # The latest input that it shares, unless others have gathered round another already.
+                keys = [(earlier[step], value) for value in _shared_inputs(program, step)]
+                if step in program.deferred:
+                    levels[-1, kernel.device].append(step)
+                elif keys:
+                    levels[next((key for key in keys if key in levels), keys[0])].append(step)
+                elif small[kernel]:
+                    levels[earlier[step], kernel.device].append(step)
         for level in levels.values():
             for bundle in _bundles(level):
                 kernel, operands = side_by_side(bundle)
@@ -112,13 +118,20 @@ class FuseIndependent(Pass):
         program.write()
 
 
-def _shared_input(program: Program, step: Step) -> Value | None:
+def _updates_alone(program: Program, step: Step) -> bool:
+    """Whether no other step reads a tensor that this one updates in place."""
+    readers = (reader for value in initial_values([step]).values() for reader in program.readers[value])
+    return all(reader is step or (reader.op and reader.op.name == "braze.assign") for reader in readers)
+
+
+def _shared_inputs(program: Program, step: Step) -> list[Value]:
     """What another step reads too, if this one is a brief product. Together they fill the device better."""
     assert step.kernel is not None
-    brief = not step.kernel.initial and program.kernel_us(step.kernel) <= MOST_BRIEF_US
+    brief = program.kernel_us(step.kernel) <= MOST_BRIEF_US
     if not brief or not any(map(is_product, step.kernel.nest.nodes())):
-        return None
-    return next((value for value in step.operands if len(program.readers[value]) > 1), None)
+        return []
+    shared = [value for value in step.operands if len(program.readers[value]) > 1]
+    return sorted(shared, key=lambda value: -program.writers[value].depth if value in program.writers else 1)
 
 
 def _launches(step: Step) -> bool:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from braze.dialects.algebra import expr
 from braze.dialects.algebra.expr import Size
-from braze.passes.nest.nest import Nest, scanned_axes
+from braze.passes.nest.nest import Nest, whole_axes
 
 
 @dataclass
@@ -21,7 +21,7 @@ class Alignment:
 
     extents: dict[str, Size] = field(default_factory=dict)
     maps: tuple[dict[str, Size], dict[str, Size]] = field(default_factory=lambda: ({}, {}))
-    # The sides that use an axis, and the axes that a scan runs along, which must stay whole.
+    # The sides that use an axis, and those that must stay whole.
     sides: dict[str, frozenset[int]] = field(default_factory=dict)
     whole: set[str] = field(default_factory=set)
 
@@ -29,11 +29,11 @@ class Alignment:
     def apart(first: Nest, second: Nest) -> Alignment:
         alignment = Alignment()
         for side, nest in enumerate((first, second)):
-            scanned = scanned_axes(nest.nodes())
+            unsplit = whole_axes(nest.nodes())
             for name, extent in nest.axes.items():
                 new = alignment._axis(extent, frozenset([side]))
                 alignment.maps[side][name] = expr.symbol(new)
-                if name in scanned:
+                if name in unsplit:
                     alignment.whole.add(new)
         return alignment
 

@@ -77,7 +77,7 @@ def _why_library(module: Module, product: Op, users: dict[Value, list[Op]], fuse
         return "products='library'"
     if any(0 in value.tensor.shape for value in product.operands):
         return "it is empty"
-    if product in fused:
+    if product in fused or product.attrs.get("fixed"):
         return None
     if mode == "auto" and _may_outgrow_lanes(module, product):
         return "its sizes may grow, and it cannot use tensor cores"

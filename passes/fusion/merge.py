@@ -20,24 +20,26 @@ class Refused(Exception):
     """Two kernels stay apart, for this reason."""
 
 
-def _kernel(step: Step) -> Kernel:
+def kernel_of(step: Step) -> Kernel:
     assert step.kernel is not None
     return step.kernel
 
 
-def _values(step: Step) -> dict[Value, Value]:
+def graph_values(step: Step) -> dict[Value, Value]:
     """The graph's value for each of the kernel's parameters."""
-    kernel = _kernel(step)
+    kernel = kernel_of(step)
     return dict(zip([*kernel.args, *kernel.outputs], [*step.operands, *step.results], strict=True))
 
 
-def _initial(steps: Sequence[Step]) -> dict[Value, Value]:
-    return {_values(s)[output]: _values(s)[start] for s in steps for output, start in _kernel(s).initial.items()}
+def initial_values(steps: Sequence[Step]) -> dict[Value, Value]:
+    return {
+        graph_values(s)[output]: graph_values(s)[start] for s in steps for output, start in kernel_of(s).initial.items()
+    }
 
 
 def _accesses(step: Step, op: str) -> list[tuple[Value, Node]]:
     """The loads or stores whose addresses do not depend on data, the largest first."""
-    nest, values = _kernel(step).nest, _values(step)
+    nest, values = kernel_of(step).nest, graph_values(step)
     nodes = [node for node in nest.nodes() if node.op == op and not node.checks and not node.kind]
     nodes.sort(key=lambda node: -nest.hint(expr.product(nest.axes[name] for name in node.free)))
     return [(values[node.tensor], node) for node in nodes]
@@ -45,14 +47,14 @@ def _accesses(step: Step, op: str) -> list[tuple[Value, Node]]:
 
 def _inner_operands(step: Step) -> set[Node]:
     """Of the products whose results are reduced in turn."""
-    reductions = [node for node in _kernel(step).nest.nodes() if node.op == "reduce"]
+    reductions = [node for node in kernel_of(step).nest.nodes() if node.op == "reduce"]
     inner = reachable(arg for node in reductions for arg in node.args)
     return {arg for node in inner if is_product(node) for arg in node.args}
 
 
 def scores_read(step: Step) -> set[Value]:
     """The tensors of the products whose results it reduces."""
-    return {_values(step)[node.buffer] for node in _inner_operands(step) if node.buffer}
+    return {graph_values(step)[node.buffer] for node in _inner_operands(step) if node.buffer}
 
 
 def shares_scores(first: Step, second: Step) -> bool:
@@ -63,7 +65,7 @@ def shares_scores(first: Step, second: Step) -> bool:
 
 def _aligned(first: Step, second: Step) -> Alignment:
     """Match what the second reads with what the first writes, and then with what it reads."""
-    alignment = Alignment.apart(_kernel(first).nest, _kernel(second).nest)
+    alignment = Alignment.apart(kernel_of(first).nest, kernel_of(second).nest)
     loads, inner = _accesses(second, "load"), _inner_operands(first) | _inner_operands(second)
     accesses = [*_accesses(first, "store"), *_accesses(first, "load")]
     pairs = [(access, load) for tensor, access in accesses for other, load in loads if other is tensor]
@@ -106,7 +108,7 @@ def _stores_softmax_of_sums(nest: Nest) -> bool:
 
 def merged(first: Step, second: Step, results: Collection[Value]) -> tuple[Kernel, list[Value]]:
     """One kernel that stores `results`, and its operands. What the second loaded of the first, it now computes."""
-    initial = _initial([first, second])
+    initial = initial_values([first, second])
     if any(start in first.results for start in initial.values()):
         raise Refused("one updates the other's result in place")
     if (
@@ -117,13 +119,13 @@ def merged(first: Step, second: Step, results: Collection[Value]) -> tuple[Kerne
         raise Refused("its result is stored anyway, and the other kernel is bound by its products")
     alignment = _aligned(first, second)
     apart = all(len(sides) == 1 for sides in alignment.sides.values())
-    nodes = [node for step in (first, second) for node in _kernel(step).nest.nodes()]
+    nodes = [node for step in (first, second) for node in kernel_of(step).nest.nodes()]
     if apart and (len(nodes) > MOST_NODES_APART or (_inner_operands(first) and _inner_operands(second))):
         raise Refused("they have no loop in common")
-    nest = Nest(_kernel(first).nest.symbols)
+    nest = Nest(kernel_of(first).nest.symbols)
     axes = {name: nest.axis(extent) for name, extent in alignment.extents.items()}
     maps = [{name: expr.substitute(index, axes) for name, index in names.items()} for names in alignment.maps]
-    nest.stores = nest.copy(_kernel(first).nest.stores, maps[0], _values(first))
+    nest.stores = nest.copy(kernel_of(first).nest.stores, maps[0], graph_values(first))
     written = {
         (store.buffer, store.index): store.args[0]
         for store in nest.stores
@@ -137,7 +139,7 @@ def merged(first: Step, second: Step, results: Collection[Value]) -> tuple[Kerne
             raise Refused("it reads the other's result at indices that the other's loops do not match")
         return written[node.buffer, node.index]
 
-    nest.stores += nest.copy(_kernel(second).nest.stores, maps[1], _values(second), forward)
+    nest.stores += nest.copy(kernel_of(second).nest.stores, maps[1], graph_values(second), forward)
     kernel, operands = Kernel.around(nest, list(results), initial)
     if _compares_sums_across_rows(kernel.nest) or _stores_softmax_of_sums(kernel.nest):
         raise Refused("a sum could be taken twice, in different orders, and is compared with a reduction of itself")
@@ -148,8 +150,10 @@ def merged(first: Step, second: Step, results: Collection[Value]) -> tuple[Kerne
 
 def side_by_side(steps: Sequence[Step]) -> tuple[Kernel, list[Value]]:
     """One kernel of independent ones, each on axes of its own."""
-    nest = Nest(_kernel(steps[0]).nest.symbols)
+    nest = Nest(kernel_of(steps[0]).nest.symbols)
     for step in steps:
-        own = _kernel(step).nest
-        nest.stores += nest.copy(own.stores, {name: nest.axis(size) for name, size in own.axes.items()}, _values(step))
-    return Kernel.around(nest, [result for step in steps for result in step.results], _initial(steps))
+        own = kernel_of(step).nest
+        nest.stores += nest.copy(
+            own.stores, {name: nest.axis(size) for name, size in own.axes.items()}, graph_values(step)
+        )
+    return Kernel.around(nest, [result for step in steps for result in step.results], initial_values(steps))

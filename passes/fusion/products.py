@@ -161,7 +161,7 @@ def unstored(module: Module) -> dict[Op, Region]:
     ever reduced, and operands that are spread from small tensors, such as one-hot rows.
     """
     products = [op for op in module.main.ops if op.name == CONTRACT]
-    if not products:
+    if not products or module.attrs.get("braze.batch_invariant"):
         return {}
     users, found = users_of(module), {}
     for op in products:

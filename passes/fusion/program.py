@@ -13,15 +13,21 @@ from braze.dialects.graph import Location, Module, Op, Value
 from braze.dialects.ops.host import is_bufferized
 from braze.dialects.ops.loop import is_scheduled
 from braze.dialects.ops.tensor import CALL, CONTRACT
+from braze.dialects.target import Gpu
 from braze.dialects.types import TensorType, type_symbols
 from braze.passes.fusion.inline import Inliner
-from braze.passes.fusion.products import Region, library_us, note, stored_us, unstored
+from braze.passes.fusion.products import MOST_SHALLOW, Region, Shape, elements, library_us, note, stored_us, unstored
 from braze.passes.fusion.storage import COMPUTED, Storage, base_of, is_alias, is_computed, is_tiny
 from braze.passes.nest.kernel import Kernel, add_kernel
 from braze.passes.schedule.estimate import kernel_us
 
 # The cost model is rough, and a library's speed is known. So its price counts for this much of itself.
 TRUST = 0.9
+# But where kernels overlap, one with this few rows fetches its weights for so long before a call could start.
+STREAMED_ROWS, OVERLAP_US = 16, 1.0
+LEAST_CHAIN = 3
+# The elements of an input that is so small that the launch is all that its update costs.
+MOST_DEFERRED = 1024
 
 
 @dataclass(eq=False)
@@ -47,6 +53,14 @@ def can_fuse(module: Module) -> bool:
     return not is_bufferized(module.main) and not any(map(is_scheduled, module.kernels.values()))
 
 
+def has_few_rows(module: Module, op: Op, most: int) -> bool:
+    """Whether it is a matrix product whose time goes to reading one deep operand."""
+    if op.name != CONTRACT:
+        return False
+    batch, rows, columns, depth = Shape.of(module, op)
+    return batch == 1 and min(rows, columns) <= most < max(rows, columns) and depth > MOST_SHALLOW // 4
+
+
 class Program:
     """Reading a module gives each stored tensor a kernel. `readers` has the steps that take each value."""
 
@@ -55,6 +69,8 @@ class Program:
         self.steps: list[Step] = []
         self.readers: dict[Value, dict[Step, None]] = defaultdict(dict)
         self.writers: dict[Value, Step] = {}
+        chained = sum(op.name in (CONTRACT, "func.call") for op in module.main.ops) > LEAST_CHAIN
+        self._overlaps = chained and isinstance(module.target, Gpu) and module.target.overlaps_launches
         self._costs: dict[Kernel, float] = {}
         self._kernels: dict[tuple[Any, ...], Kernel] = {}
         known = {name: self.intern(Kernel.read(function, module.symbols)) for name, function in module.kernels.items()}
@@ -70,6 +86,27 @@ class Program:
         for position, step in enumerate(self.steps):
             step.position = position
             self.register(step)
+        self.deferred = set(filter(self._is_deferred, self.steps))
+
+    def _is_deferred(self, step: Step) -> bool:
+        """Whether it only updates small inputs, such as counters, whose old values other steps need.
+
+        It then runs last and in place. Merged with another, it would have to write elsewhere, and be copied.
+        """
+        users = [reader for value in step.results for reader in self.readers[value]]
+        if (
+            step.kernel is None
+            or step.kernel.initial
+            or not all(user.op and user.op.name == "braze.assign" for user in users)
+        ):
+            return False
+        small = all(v.op is None and elements(self.module, v) <= MOST_DEFERRED for v in step.operands)
+        targets = [user.operands[0] for user in users]
+        return (
+            small
+            and set(targets) <= set(step.operands)
+            and all(self.readers[target].keys() - {step, *users} for target in targets)
+        )
 
     def intern(self, kernel: Kernel) -> Kernel:
         return self._kernels.setdefault(kernel.key(), kernel)
@@ -79,10 +116,15 @@ class Program:
             self._costs[kernel] = kernel_us(kernel, self.module.target)
         return self._costs[kernel]
 
+    def is_brief(self, kernel: Kernel) -> bool:
+        """Whether its launch is most of its time."""
+        return self.kernel_us(kernel) <= 2 * self.module.target.launch_us
+
     def library_us(self, product: Op) -> float:
-        return (
-            math.inf if self.module.attrs.get("braze.products") == "fused" else TRUST * library_us(self.module, product)
-        )
+        if self.module.attrs.get("braze.products") == "fused" or product.attrs.get("fixed"):
+            return math.inf
+        us = library_us(self.module, product)
+        return us + OVERLAP_US if self._overlaps and has_few_rows(self.module, product, STREAMED_ROWS) else TRUST * us
 
     def step_us(self, step: Step) -> float:
         assert step.kernel is not None
@@ -105,9 +147,12 @@ class Program:
                 if inlined := frozenset(computed & regions.keys()):
                     computing[step] = inlined
                 elif op.name == CONTRACT and step.kernel and not is_tiny(op):
-                    step.product = op
+                    has_operands = all(
+                        not is_computed(base) or base in storage.stored for base in map(base_of, op.operands)
+                    )
+                    step.product = op if has_operands or "fixed" not in op.attrs else None
                     # Something on the way here is stored after all, so the library must find its operands stored too.
-                    if any(is_computed(base) and base not in storage.stored for base in map(base_of, op.operands)):
+                    if not has_operands:
                         broken.update(product for product, region in regions.items() if op in region.sinks)
         return broken or self._too_dear(computing, regions)
 

@@ -7,11 +7,12 @@ from typing import Any
 
 from braze.dialects.graph import Value
 from braze.dialects.types import TensorType
-from braze.passes.fusion.merge import Refused, merged, shares_scores
+from braze.passes.fusion.merge import Refused, kernel_of, merged, shares_scores
 from braze.passes.fusion.products import note
 from braze.passes.fusion.program import Program, Step
 from braze.passes.fusion.storage import MOST_CALLS, maths_calls
 from braze.passes.nest.kernel import Kernel
+from braze.passes.schedule.cores import is_product
 from braze.passes.typical import hint
 
 # These bounds keep the search linear in the size of the graph, and each kernel quick to compile.
@@ -36,11 +37,12 @@ class Search:
         self._outcomes: dict[tuple[Any, ...], Outcome] = {}
         self._seen: set[Step] = set()
         self._ops = functools.cache(lambda kernel: [node.op for node in kernel.nest.nodes()])
+        self._has_product = functools.cache(lambda kernel: any(map(is_product, kernel.nest.nodes())))
         self.refusals: dict[tuple[Step, Step], str] = {}
 
     def run(self) -> None:
         for step in self._program.linked():
-            if step.kernel is None or not self._eligible(step.kernel):
+            if step.kernel is None or not self._eligible(step.kernel) or step in self._program.deferred:
                 continue
             current: Step | None = step
             while current is not None:
@@ -74,6 +76,7 @@ class Search:
         places = {value: at for at, value in enumerate(values)}
         try:
             _require_no_path(first, second)
+            self._require_no_siblings(first, second, results)
         except Refused as refusal:
             self.refusals[first, second] = str(refusal)
             return None
@@ -96,6 +99,17 @@ class Search:
         self._seen -= pair
         self._program.replace([first, second], step)
         return step
+
+    def _require_no_siblings(self, first: Step, second: Step, results: list[Value]) -> None:
+        """Products with a small input in common can share a launch, unless one of them is what computes it."""
+        program, kept = self._program, set(results).intersection(first.results, second.operands)
+        others = (reader for value in kept for reader in program.readers[value] if reader is not second)
+        feeds = self._multiplies(second) and not self._multiplies(first) and any(map(self._multiplies, others))
+        if feeds and program.is_brief(kernel_of(first)):
+            raise Refused("other products read the result too, and would have to wait for this one")
+
+    def _multiplies(self, step: Step) -> bool:
+        return step.kernel is not None and self._has_product(step.kernel)
 
     def _profitable(self, first: Step, second: Step, results: list[Value]) -> tuple[Kernel, list[Value]]:
         assert first.kernel is not None and second.kernel is not None

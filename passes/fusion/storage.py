@@ -66,7 +66,7 @@ def is_alias(op: Op | None) -> bool:
 def is_tiny(product: Op) -> bool:
     """Whether a matrix product is an ordinary short sum, for each element of its operands."""
     _, rows, columns, depth = (isinstance(size, int) and size <= MOST_TINY for size in contract_sizes(product))
-    return depth and (rows or columns)
+    return depth and (rows or columns) and not product.attrs.get("fixed")
 
 
 def copied_from(value: Value) -> list[Value]:
@@ -149,7 +149,7 @@ class Storage:
                     self._require(operand)
             elif op.name == CONTRACT:
                 needed = op.results if is_tiny(op) else (*op.operands, op.result)
-                is_generated = any(value in unstored for value in (*op.operands, op.result))
+                is_generated = "fixed" in op.attrs or any(value in unstored for value in (*op.operands, op.result))
                 for value in (value for value in needed if value not in unstored):
                     *copies, source = copied_from(value) if is_generated else [base_of(value)]
                     self._read_through.update(copies)

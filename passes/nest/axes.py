@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 from braze.dialects.algebra import expr
 from braze.dialects.algebra.expr import Atom, Size
-from braze.passes.nest.nest import Nest, Node, expressions, reachable, scanned_axes
+from braze.passes.nest.nest import Nest, Node, expressions, reachable, whole_axes
 from braze.passes.nest.ragged import ragged_axes
 
 
@@ -35,7 +35,7 @@ def normalized(nest: Nest) -> Nest:
 
 def _divided_axis(nest: Nest) -> tuple[str, Size, Size] | None:
     nodes = nest.nodes()
-    whole = scanned_axes(nodes).union(ragged_axes(nodes))
+    whole = whole_axes(nodes).union(ragged_axes(nodes))
     for e in expressions(nodes):
         for atom in expr.atoms(e):
             if not isinstance(atom, Atom) or atom.op not in ("//", "%") or not nest.facts.nonnegative(atom.b):
@@ -61,10 +61,10 @@ def _split(nest: Nest, axis: str, outer: Size, inner: Size) -> Nest:
 def _joined(nest: Nest) -> Nest:
     nodes = nest.nodes()
     used = nest.axes_of(nodes)
-    scanned = scanned_axes(nodes)
+    whole = whole_axes(nodes)
     indices = list(expressions(nodes))
     # Two axes are one if the same loops run over both, and one's strides are the other's times its extent.
-    strides = {name: tuple(expr.factor_out(e, name)[0] for e in indices) for name in used if name not in scanned}
+    strides = {name: tuple(expr.factor_out(e, name)[0] for e in indices) for name in used if name not in whole}
     loops = {name: tuple(name in node.axes for node in nodes if node.axes) for name in strides}
     linear = [name for name in strides if all(expr.symbols(s) <= nest.symbols.keys() for s in strides[name])]
     extents: dict[str, Size] = {name: nest.axes[name] for name in used}

@@ -13,6 +13,7 @@ from braze.dialects.algebra.facts import Symbol
 from braze.dialects.graph import Function, Module, Op, Value
 from braze.dialects.ops.tensor import product_dtype
 from braze.dialects.reducers import Number, Partial, reducer_of
+from braze.dialects.reducers.fixed import FIXED_PRODUCT
 from braze.dialects.reducers.products import PRODUCTS
 from braze.dialects.types import TensorType
 from braze.passes.nest.axes import normalized
@@ -165,6 +166,7 @@ def as_op(node: Node, operands: list[Value], index: Size, mask: Sequence[Size]) 
         attrs |= {"name": node.name, "wrap": node.kind == "wrap"}
     elif node.op == "reduce" and node.reducer.multiplies:
         flags = {"tf32": node.reducer.name == PRODUCTS[True].name, "ordered": node.reducer.ordered}
+        flags["fixed"] = node.reducer is FIXED_PRODUCT
         attrs |= {name: True for name, value in flags.items() if value}
         return Op("loop.contract", operands, [node.dtype], attrs, node.loc)
     elif node.op in ("reduce", "scan"):
@@ -218,6 +220,7 @@ def accumulate(nest: Nest, op: Op, args: Sequence[Node], axes: set[str]) -> Node
 def contraction(nest: Nest, op: Op, args: Sequence[Node], axes: set[str], ordered: bool) -> Node:
     """The sum of products, in the type that it accumulates in."""
     reducer = reducer_of({"kind": PRODUCTS[op.attrs.get("tf32", False)].name, "ordered": ordered})
+    reducer = FIXED_PRODUCT if op.attrs.get("fixed") else reducer
     if not axes:
         single = reducer.states[""].of([Number(nest, arg) for arg in args])
         return nest.apply("add", nest.constant(0, single.dtype), single.value)

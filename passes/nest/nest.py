@@ -16,6 +16,7 @@ from braze.dialects.algebra.facts import Facts, Symbol
 from braze.dialects.graph import UNKNOWN, Location, Value
 from braze.dialects.ops.elementwise import CHOICES, COMPARISONS
 from braze.dialects.reducers import REDUCERS, Number, Reducer, reducer_of
+from braze.dialects.reducers.fixed import FIXED_PRODUCT
 from braze.dialects.types import DType
 from braze.passes.typical import hint
 
@@ -93,6 +94,11 @@ def reachable(roots: Iterable[Node], stop: Callable[[Node], bool] | None = None)
 
 def scanned_axes(nodes: Iterable[Node]) -> set[str]:
     return {name for node in nodes if node.op == "scan" for name in node.axes}
+
+
+def whole_axes(nodes: Iterable[Node]) -> set[str]:
+    """Those that are walked in order, and so are never split or joined."""
+    return {name for node in nodes if node.op == "scan" or node.kind == FIXED_PRODUCT.key for name in node.axes}
 
 
 def result_dtype(op: str, operands: Sequence[DType]) -> DType:

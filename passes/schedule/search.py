@@ -3,6 +3,7 @@
 from braze.dialects.target import Cpu
 from braze.passes.schedule import cpu, gpu
 from braze.passes.schedule.cost import launches_us
+from braze.passes.schedule.fixed import plan_fixed
 from braze.passes.schedule.part import Part
 from braze.passes.schedule.rewrites.copies import copy_operands
 from braze.passes.schedule.rewrites.corrections import add_corrections
@@ -18,7 +19,8 @@ REWRITES = (copy_operands, add_corrections, split_scans, split_reductions, finis
 
 def _chosen(part: Part, rounds: int) -> Stage:
     situation = part.situation
-    plans = (cpu if isinstance(situation.target, Cpu) else gpu).offers(part, rounds > 0)
+    fixed = plan_fixed(part)
+    plans = [fixed] if fixed else (cpu if isinstance(situation.target, Cpu) else gpu).offers(part, rounds > 0)
     spelled = with_states(part)
     candidates = [Stage(spelled, plan, rounds) for plan in plans]
     if len(candidates) > 1:

@@ -9,8 +9,23 @@ from braze.passes.host.checker import Meaning
 from braze.runtime.options import Options
 
 
+def apply_options(module: Module, options: Options) -> None:
+    if options.products != "auto":
+        module.attrs["braze.products"] = options.products
+    if options.batch_invariant:
+        module.attrs["braze.batch_invariant"] = True
+
+
+def _require_invariance(module: Module, options: Options) -> None:
+    if options.batch_invariant and "braze.not_invariant" not in module.attrs:
+        raise ValueError("the option 'batch_invariant' needs a program that has not been fused without it")
+    if options.strict and (doubts := module.attrs.get("braze.not_invariant")):
+        raise NotImplementedError("Braze is strict, and these may depend on the batch:\n  " + "\n  ".join(doubts))
+
+
 def run_host_passes(module: Module, options: Options, stages: dict[str, str] | None) -> None:
     """`stages` gets the text after each of them, and after each pass on the kernels."""
+    _require_invariance(module, options)
     checked = options.simulate is not None or options.verify
     meaning = Meaning(module) if checked and not is_bufferized(module.main) else None
     most = AssignStreams.streams if options.streams == "auto" else options.streams

@@ -10,8 +10,9 @@ from braze.passes.schedule.gpu.columns import ColumnPartials, Downward
 from braze.passes.schedule.gpu.pairwise import plan_pairwise
 from braze.passes.schedule.gpu.pointwise import Pointwise
 from braze.passes.schedule.gpu.products import plan_products
-from braze.passes.schedule.gpu.rows import MatrixVector, Rows
+from braze.passes.schedule.gpu.rows import Rows
 from braze.passes.schedule.gpu.segments import Segmented
+from braze.passes.schedule.gpu.vectors import MatrixVector
 from braze.passes.schedule.part import Part
 from braze.passes.schedule.plan import Plan, Tiling
 

@@ -51,7 +51,7 @@ class Streaming(abc.ABC):
         self.processors = ceil_divide(part.situation.target.processors, part.situation.neighbours)
         self.itemsize = part.situation.target.vector_bytes // part.vector
         self.tilings = dict(fixed or {})
-        self.rows = part.rows if fixed is None else set(fixed)
+        self.rows = self.row_axes() if fixed is None else set(fixed)
         self.split: list[str] = []
         self.reads = len({access.node.buffer for access in part.heavy if access.node.op == "load"})
         self.limit = constraints.scaled(self.resident_limit())
@@ -70,6 +70,10 @@ class Streaming(abc.ABC):
     @abc.abstractmethod
     def suits(part: Part) -> bool:
         """Whether the work is of its kind, given that it is of none before it in `STREAMING`."""
+
+    def row_axes(self) -> set[str]:
+        """Those that are simply shared out among programs."""
+        return self.part.rows
 
     def resident_limit(self) -> int:
         """The most elements that a program holds at once."""
@@ -175,8 +179,8 @@ class Streaming(abc.ABC):
         if axis not in self.part.leading and lanes >= AMPLE_LANES and extent <= MOST_COPIES and tile != extent:
             return Tiling(1, extent)
         least = self.least_whole_tile() if axis in self.part.leading else 1
-        snug = _snug(extent, tile, least=max(tile // 8, least))
-        return Tiling(snug, ceil_divide(extent, snug))
+        fitting = snug(extent, tile, least=max(tile // 8, least))
+        return Tiling(fitting, ceil_divide(extent, fitting))
 
     def _fits_whole(self, axis: str) -> bool:
         part = self.part
@@ -189,7 +193,7 @@ class Streaming(abc.ABC):
     def _row_lanes(self, axis: str, room: int) -> int:
         extent = self.part.extents[axis]
         tile = min(self.row_room(axis, room), power_above(extent))
-        return _snug(extent, tile, least=64 if axis in self.part.leading else 1)
+        return snug(extent, tile, least=64 if axis in self.part.leading else 1)
 
     def _tiling(self, axis: str) -> Tiling:
         part, extent = self.part, self.part.extents[axis]
@@ -304,7 +308,7 @@ def can_peel(part: Part, tilings: Mapping[str, Tiling]) -> bool:
     return part.situation.reaches(part.nest.axes[fastest], 2 * part.vector, part.nest)
 
 
-def _snug(extent: int, tile: int, least: int) -> int:
+def snug(extent: int, tile: int, least: int) -> int:
     """The largest tile, down to `least`, that leaves at most a seventh of the lanes idle; or else `tile`."""
     size = tile
     while size >= max(least, 1):

@@ -6,7 +6,9 @@ from dataclasses import replace
 from braze.dialects.algebra import expr
 from braze.dialects.algebra.expr import Size
 from braze.passes.nest.axes import connected, normalized, reindexed
-from braze.passes.nest.nest import Nest, Node, reachable, scanned_axes
+from braze.passes.nest.nest import Nest, Node, reachable, whole_axes
+from braze.passes.schedule.cores import is_product
+from braze.passes.schedule.fixed import with_both_sides
 from braze.passes.schedule.part import MOST_CASES, Part
 from braze.passes.schedule.situation import Situation
 from braze.passes.schedule.stage import MOST_ROUNDS, Draft
@@ -24,15 +26,24 @@ def pieces(draft: Draft) -> list[Part]:
         nest = normalized(reindexed(nest, stores, lambda new, name: new.axis(draft.nest.axes[name])))
         stores = nest.stores
     groups = connected(nest, stores)
-    situation = replace(draft.situation, neighbours=len(groups))
-    return [part for group in groups for part in _vectorized(_by_cases(nest, group), situation)]
+    situations = (replace(draft.situation, neighbours=count) for count in _neighbours(nest, groups))
+    nests = (with_both_sides(_by_cases(nest, group), draft.situation.target) for group in groups)
+    return [part for own, situation in zip(nests, situations, strict=True) for part in _vectorized(own, situation)]
+
+
+def _neighbours(nest: Nest, groups: list[list[Node]]) -> list[int]:
+    """Each group gets an equal share of the device, but products get theirs by their work."""
+    products = ([node for node in reachable(group) if is_product(node)] for group in groups)
+    spans = ([expr.product(nest.axes[axis] for axis in n.free.union(n.axes)) for n in own] for own in products)
+    work = [sum(map(nest.hint, own)) for own in spans] if len(groups) > 1 else [0]
+    return [sum(work) // own if own else len(groups) for own in work]
 
 
 def _by_cases(nest: Nest, stores: list[Node]) -> Nest:
     """The stores on axes of their own. An axis that masks cut into a few equal pieces becomes two."""
     nodes = reachable(stores)
-    scanned = scanned_axes(nodes)
-    lengths = {name: extent for name, extent in nest.axes.items() if isinstance(extent, int) and name not in scanned}
+    unsplit = whole_axes(nodes)
+    lengths = {name: extent for name, extent in nest.axes.items() if isinstance(extent, int) and name not in unsplit}
     for term in {term for node in nodes for term in node.mask}:
         for name in expr.symbols(term) & lengths.keys():
             slope, rest = expr.factor_out(term, name)

@@ -1,0 +1,121 @@
+"""Makes a row's bits the same, whichever rows are beside it."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from braze.dialects.algebra import expr
+from braze.dialects.graph import Module, Op, Value
+from braze.dialects.ops.callees import callee
+from braze.dialects.ops.tensor import CALL, CONTRACT
+from braze.dialects.reducers import reducer_of
+from braze.dialects.types import DType, TensorType
+from braze.passes.base import Pass
+
+# Past this, the anchor of a grid could overflow.
+LARGEST_ANCHOR = 1e307
+
+
+class _ExactSum:
+    """Rounds each term to a grid on which f64 adds them all exactly, and so in any order.
+
+    Adding an anchor of four times the largest possible sum, and taking it away again, does that rounding. What it takes
+    from an f64 term is summed likewise, on a finer grid.
+    """
+
+    def __init__(self, op: Op) -> None:
+        self._op, self.ops = op, list[Op]()
+
+    def _add(self, name: str, operands: list[Value], dtype: DType, like: Value | None = None, **attrs: Any) -> Value:
+        """Its shape is that of `like`, or else of its first operand."""
+        type = (like or operands[0]).tensor
+        result = TensorType.dense(type.shape, dtype, type.device)
+        self.ops.append(Op(f"braze.{name}", operands, [result], attrs, self._op.loc))
+        return self.ops[-1].result
+
+    def _number(self, value: float, like: Value) -> Value:
+        return self._add("constant", [], like.dtype, like, value=value)
+
+    def _below(self, x: Value, limit: float, kept: Value) -> Value:
+        """`kept` where `x` is below the limit, and otherwise 0."""
+        inside = self._add("lt", [x, self._number(limit, x)], DType.BOOL)
+        return self._add("select", [inside, kept, self._number(0.0, kept)], kept.dtype)
+
+    def rewrite(self) -> None:
+        op, (source,), wide = self._op, self._op.operands, DType.F64
+        dims = op.attrs["dims"] if "dims" in op.attrs else (op.attrs["dim"],)
+        shape = [1 if dim in dims else size for dim, size in enumerate(source.tensor.shape)]
+        row = Value(TensorType.dense(shape, wide, source.tensor.device))
+        size = self._add("abs", [source], source.dtype.wide)
+        peak = self._add("reduce", [self._below(size, math.inf, size)], size.dtype, row, kind="max", dims=dims)
+        count = self._add("iota", [], DType.I64, row, value=4 * expr.product(source.tensor.shape[dim] for dim in dims))
+        count = self._add("convert", [count], wide)
+        anchor = self._add("mul", [self._add("convert", [peak], wide), count], wide)
+        terms, attrs = self._add("convert", [source], wide), {k: v for k, v in op.attrs.items() if k != "ordered"}
+
+        def total(terms: Value, anchor: Value) -> tuple[Value, Value]:
+            on_grid = self._add("sub", [self._add("add", [terms, anchor], wide), anchor], wide)
+            return self._add(op.name.removeprefix("braze."), [on_grid], wide, op.result, **attrs), on_grid
+
+        if source.dtype is wide:
+            anchor = self._below(anchor, LARGEST_ANCHOR, anchor)
+            coarse, on_grid = total(terms, anchor)
+            rest = self._below(size, math.inf, self._add("sub", [terms, on_grid], wide))
+            finer = self._add("mul", [anchor, self._add("mul", [count, self._number(2.0**-52, count)], wide)], wide)
+            result = self._add("add", [coarse, total(rest, finer)[0]], wide)
+        else:
+            result = self._add("convert", [total(terms, anchor)[0]], DType.F32)
+        op.name, op.operands, op.attrs = "braze.convert", [result], {}
+
+
+def _has_floats(values: list[Value]) -> bool:
+    return any(isinstance(value.type, TensorType) and value.dtype.is_float for value in values)
+
+
+def _doubt(op: Op) -> str | None:
+    """Why the op may treat a row otherwise beside other rows."""
+    if op.name == "braze.random":
+        return "its random numbers follow the row's place"
+    if op.name == CONTRACT and op.result.dtype.is_float:
+        return "products='library'"
+    if op.name == CALL:
+        exact = op.attrs["kind"] == "host" or callee(op.attrs["target"]).is_exact or not _has_floats(op.operands)
+        return None if exact else "it is a call"
+    if op.name == "braze.scatter":
+        return "its additions are atomic" if op.attrs.get("combine") == "sum" and op.result.dtype.is_float else None
+    if op.name in ("braze.reduce", "braze.scan") and op.result.dtype.is_float:
+        rounds = op.attrs["kind"] == "logsumexp" or reducer_of({"kind": op.attrs["kind"]}).rounds
+        return "only plain sums have a fixed order" if rounds else None
+    return None
+
+
+@dataclass(frozen=True)
+class FixOrder(Pass):
+    """In a module with `braze.batch_invariant`, make no sum depend on the sizes that it does not run along.
+
+    Sums become exact, so that any schedule gives the same bits. Matrix products become `fixed`. The attribute
+    `braze.not_invariant` names the ops for which neither works.
+
+        %s = braze.reduce %x {kind = "sum"}      ->      %c = 4 * n * max(abs(%x))
+                                                         %s = braze.reduce ((f64(%x) + %c) - %c) {kind = "sum"}
+    """
+
+    name = "fix-order"
+
+    def run(self, module: Module) -> None:
+        if not module.attrs.get("braze.batch_invariant") or "braze.not_invariant" in module.attrs or module.kernels:
+            return
+        ops, doubts = [], []
+        for op in module.main.ops:
+            adds = op.name in ("braze.reduce", "braze.scan") and op.attrs["kind"] == "sum" and len(op.operands) == 1
+            if op.name == CONTRACT and op.result.dtype.is_float and module.attrs.get("braze.products") != "library":
+                op.attrs = {name: op.attrs[name] for name in ("alpha", "beta") if name in op.attrs} | {"fixed": True}
+            elif adds and op.result.dtype.is_float:
+                if 0 not in op.operands[0].tensor.shape:
+                    (exact := _ExactSum(op)).rewrite()
+                    ops += exact.ops
+            elif doubt := _doubt(op):
+                name = op.attrs["target"].removeprefix("object.") if op.name == CALL else op.loc.origin or op.name
+                doubts.append(f"{name} at {op.loc}: {doubt}")
+            ops.append(op)
+        module.main.ops, module.attrs["braze.not_invariant"] = ops, tuple(dict.fromkeys(doubts))

@@ -1,0 +1,96 @@
+"""With `batch_invariant`, a row has the same bits whatever is beside it."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import assert_same, check, compile_afresh
+
+import braze
+
+
+def block(x, gain, up, down, head):
+    h = F.rms_norm(x, x.shape[-1:], gain)
+    gate, value = F.linear(h, up).chunk(2, -1)
+    x = x + F.linear(F.silu(gate) * value, down)
+    logits = F.layer_norm(x, x.shape[-1:]) @ head
+    return logits, logits.softmax(-1, torch.promote_types(x.dtype, torch.float32)).cumsum(-1), x @ gain
+
+
+def _alike_at(sizes, dtype, device, width, **options):
+    shapes = (width,), (4 * width, width), (width, 2 * width), (width, 333)
+    weights = [(torch.randn(shape, device=device) / width**0.5).to(dtype) for shape in shapes]
+    x, found = torch.randn(max(sizes), width, device=device).to(dtype), []
+    for size in sizes:
+        # The same row, at the end of each batch.
+        batch = x[-size:].clone()
+        if size == 3:
+            torch._dynamo.mark_dynamic(batch, 0)
+        compiled = compile_afresh(block, batch_invariant=True, strict=True, dynamic=None, **options)
+        found.append([result[-1] for result in compiled(batch, *weights)])
+    tolerance = 30 * torch.finfo(dtype).eps
+    assert_same(found[0], [result[-1] for result in block(x, *weights)], rtol=tolerance, atol=tolerance)
+    assert all(torch.equal(a, b) for results in found[1:] for a, b in zip(found[0], results, strict=True))
+
+
+def test_a_row_has_the_same_bits_alone_and_among_others(device):
+    _alike_at((1, 19), torch.float32, device, 72, simulate=None)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])
+def test_at_every_size_and_type(device, dtype):
+    _alike_at((1, 3, 16, 200), dtype, device, 1160 if device == "cuda" else 200, simulate=None)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_sequence_has_the_same_logits_in_any_batch(device, dtype):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.LlamaConfig(num_hidden_layers=1, vocab_size=500, **sizes)
+    model = transformers.LlamaForCausalLM(config).to(device, dtype).requires_grad_(False)
+    tokens, past = torch.randint(500, (200, 1), device=device), torch.randn(2, 200, 2, 90, 64, device=device).to(dtype)
+
+    def logits(size, run):
+        cache = transformers.StaticCache(config, max_cache_len=100)
+        cache.update(*past[:, -size:], 0)
+        return run(input_ids=tokens[-size:].clone(), past_key_values=cache).logits[-1]
+
+    options = {"batch_invariant": True, "strict": True, "simulate": None}
+    first, *others = (logits(size, compile_afresh(model, **options)) for size in (1, 3, 16, 200))
+    assert_same(first, logits(1, model), atol=2e-2 if dtype is torch.bfloat16 else 1e-5)
+    assert all(torch.equal(first, other) for other in others)
+
+
+def test_a_single_row_and_a_single_number_go_through_tensor_cores(device):
+    x, w = (torch.randint(-2, 3, shape, device=device).bfloat16() for shape in [(40,), (50, 40)])
+    (graph,) = check(lambda x, w: (w @ x + 1, w[0] @ x), x, w, batch_invariant=True).graphs
+    assert sum(kernel.ttir.count("tt.dot") for kernel in graph.kernels) == 2
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_sums_are_exact_in_any_order_and_keep_infinities(device, dtype):
+    x = torch.randn(8, 300, device=device, dtype=dtype) * torch.logspace(-4, 4, 300, device=device, dtype=dtype)
+    x[1, 7], x[2, 8], x[3, 9], x[3, 10], x[4] = math.inf, math.nan, math.inf, -math.inf, 0
+    x[5] *= torch.finfo(dtype).tiny * 1e8
+    x[6] *= torch.finfo(dtype).max / 1e16
+    total = compile_afresh(lambda x: x.sum(-1), batch_invariant=True)
+    exact = [math.fsum(row) if at != 3 else math.nan for at, row in enumerate(x.tolist())]
+    assert_same(total(x).cpu(), torch.tensor(exact, dtype=dtype), rtol=2 * torch.finfo(dtype).eps)
+    assert_same(total(x[:, torch.randperm(300)]), total(x), rtol=0.0)
+
+
+def test_what_cannot_be_promised_is_named_and_refused_when_strict(device):
+    def f(x, kernel):
+        return F.conv1d(x, kernel).prod(-1).sort().values
+
+    args = torch.randn(2, 3, 8, device=device), torch.randn(4, 3, 2, device=device)
+    with braze.explain() as report:
+        compile_afresh(f, batch_invariant=True)(*args)
+    names = [doubt.split(" at ")[0] for doubt in report.graphs[0].not_invariant]
+    assert names == ["aten.convolution.default", "aten.prod.dim_int"]
+    assert str(report).count("not batch-invariant: ") == 2
+    with pytest.raises(Exception, match=r"may depend on the batch:\s+aten.convolution"):
+        compile_afresh(f, batch_invariant=True, strict=True)(*args)
