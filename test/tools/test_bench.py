@@ -14,7 +14,7 @@ from braze.tools.bench.work import Work, in_float64, make_step, workloads_of
 
 BACKENDS = ["eager", "inductor", "inductor:reduce-overhead", "braze"]
 COUNTS = {"cpu": 25, "kernels": 25, "launch": 4, "shapes": 168}
-COUNTS |= {"attention": 10, "decode": 4, "products": 10, "product-shapes": 90}
+COUNTS |= {"attention": 10, "decode": 10, "products": 10, "product-shapes": 90}
 
 
 def rows(*times, **details):

@@ -1,12 +1,14 @@
 """One token of a language model with a static cache."""
 
+import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from braze.tools.bench.work import BF16, F32, Work, Workloads, arange, labels, randn, weight
+from braze.tools.bench.work import BF16, DEVICE, F32, Work, Workloads, arange, labels, randn, weight
 from braze.tools.bench.workloads.kernels import rms_norm, rotate
 
 Layer = Callable[..., Tensor]
@@ -83,3 +85,47 @@ def llama_1b_int8() -> Work:
 @workload
 def llama_8b_quarter() -> Work:
     return decoder(1, layers=8, width=4096, hidden=14336, head=128)
+
+
+def _sizes(layers: int, width: int, hidden: int, heads: int, groups: int, head: int, vocabulary: int) -> dict[str, int]:
+    names = (
+        "num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads head_dim vocab_size"
+    )
+    return dict(zip(names.split(), (layers, width, hidden, heads, groups, head, vocabulary), strict=True))
+
+
+# Llama 3.2 1B, Qwen3 1.7B and Gemma 2 2B.
+FAMILIES = {
+    "llama": _sizes(16, 2048, 8192, 32, 8, 64, 128256),
+    "qwen3": _sizes(28, 2048, 6144, 16, 8, 128, 151936),
+    "gemma2": _sizes(26, 2304, 9216, 8, 4, 256, 256000),
+}
+
+
+def from_transformers(family: str, batch: int, **changes: Any) -> Work:
+    """The 1001st token. Each call takes it back, so that the cache never fills."""
+    from transformers import AutoConfig, AutoModelForCausalLM, StaticCache
+
+    config = AutoConfig.for_model(family, tie_word_embeddings=True, **FAMILIES[family] | changes)
+    with torch.device(DEVICE):
+        model = AutoModelForCausalLM.from_config(config, dtype=BF16).eval().requires_grad_(False)
+    cache, filled = StaticCache(config, max_cache_len=1024), 1000
+    past = [[randn(batch, config.num_key_value_heads, filled, config.head_dim) for _ in range(2)] for _ in cache.layers]
+    for at, (keys, values) in enumerate(past):
+        cache.update(keys, values, at)
+
+    def f(token: Tensor, at: Tensor) -> Tensor:
+        logits: Tensor = model(input_ids=token, position_ids=at, past_key_values=cache).logits
+        for layer in cache.layers:
+            layer.cumulative_length.sub_(1)
+            if layer.is_sliding:
+                layer.cumulative_length_int -= 1
+        return logits
+
+    weights = sum(t.nbytes for t in (*model.parameters(), *(t for pair in past for t in pair)))
+    return Work(f, (labels(config.vocab_size, batch, 1), (arange(1) + filled).repeat(batch, 1)), weights=weights)
+
+
+for _family in FAMILIES:
+    workload[f"transformers_{_family}"] = functools.partial(from_transformers, _family, 1)
+    workload[f"transformers_{_family}_batch8"] = functools.partial(from_transformers, _family, 8)
