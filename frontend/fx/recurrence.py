@@ -19,7 +19,7 @@ def shifted(x: Tensor, steps: int) -> Tensor:
 
 def order_of(x: Tensor) -> list[int]:
     """Its dimensions, from the outermost in memory."""
-    return sorted(range(x.dim()), key=lambda dim: -size_hint(x.stride(dim)))
+    return sorted(range(x.dim()), key=lambda dim: -size_hint(x.stride()[dim]))
 
 
 def laid_out(x: Tensor, order: list[int]) -> Tensor:

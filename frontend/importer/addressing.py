@@ -151,6 +151,7 @@ def _in_order(
         return b.view(x, base.shape, [slot, *(own[dim] for dim in slices.values())][: x.rank])
 
     if combine is None:
+        decline_if(not b.facts.nonnegative(count - 1))
         nowhere = b.constant(-1, DType.I64, [room])
         last = scatter(b, nowhere, b.positions([count], 0), [targets], INDEX_VALUES[:1], [room], "max")
         found = take_along(b, rows, 0, b.reshape(last.apply("max", 0), [room, *ones]))

@@ -108,7 +108,7 @@ class Importer:
     def _arguments(self, nodes: list[Node]) -> None:
         packed = self.complex_inputs
         for at, node in enumerate(nodes):
-            example, is_written = node.meta.get("val"), any(internals.mutates(user.target) for user in node.users)
+            example, is_written = cast(Any, node.meta.get("val")), any(internals.mutates(u.target) for u in node.users)
             if self._packs and self._pairs.can_pack(example) and not is_written:
                 packed[at] = example.is_conj()
             self.args.append(Value(self._pairs.memory_type(example) if at in packed else self.calls.type_of(example)))

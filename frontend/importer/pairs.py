@@ -6,7 +6,7 @@ its memory as a real tensor with one more dimension. Where only rules read it, t
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch.fx import Node
@@ -112,7 +112,7 @@ class Pairs:
 
     def apply(self, node: Node, args: Any, kwargs: Any) -> Any:
         """Raises `Decline` for what must be a call."""
-        target, example, b = node.target, node.meta.get("val"), self._builder
+        target, example, b = node.target, cast(Any, node.meta.get("val")), self._builder
         is_view = target in RULES and RULES[target].aliases and target is not aten.as_strided.default
         moves = (aten.view_as_real.default, aten.view_as_complex.default, aten._conj.default)
         decline_if(

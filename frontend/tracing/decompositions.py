@@ -176,7 +176,7 @@ def _real_fft(x: torch.Tensor, dims: list[int], *args: Any) -> Any:
     """With MKL, eager's result has the transformed dimensions innermost, and the traced one does not."""
 
     def by_stride(some: Any) -> list[int]:
-        return sorted(some, key=lambda dim: -size_hint(x.stride(dim)))
+        return sorted(some, key=lambda dim: -size_hint(x.stride()[dim]))
 
     order = [*by_stride(dim for dim in range(x.dim()) if dim not in dims), *by_stride(dims[:-1]), dims[-1]]
     if not x.is_cpu or not torch.backends.mkl.is_available() or order == sorted(order):

@@ -176,7 +176,8 @@ class _LoopReader:
         used = [
             c for c in self._columns if self._copies.get(c) in stateful and all(set(n.users) - self._inside for n in c)
         ]
-        _require(states and len(set(states)) == len(states))
+        # Where only the last state counts, the unrolled ops fuse and store nothing.
+        _require(states and len(set(states)) == len(states) and (used or self._writes))
         return list(dict.fromkeys([*states, *used, *(column for column, _ in self._writes)]))
 
     def _still_needed(self, results: list[Column]) -> tuple[set[Node], list[Node]]:

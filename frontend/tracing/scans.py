@@ -23,7 +23,9 @@ def example(node: Node) -> Any:
 
 
 def is_pure(node: Node) -> bool:
-    return only_reads(node) or node.target is torch.einsum
+    # An activation's `inplace` may be given by position.
+    may_write = "inplace" in getattr(getattr(node.target, "__code__", None), "co_varnames", ())
+    return (only_reads(node) or node.target is torch.einsum) and not (may_write and any(x is True for x in node.args))
 
 
 class _Linear(NamedTuple):
@@ -197,13 +199,20 @@ def fold(step: GraphModule, start: Sequence[Tensor], xs: Sequence[Tensor], fixed
     return list(torch.vmap(results)(list(map(_before, states, start)), states, xs))
 
 
+def _is_traced(x: Any) -> bool:
+    """Whether it stands for a plain tensor, and not for a number or a subclass."""
+    return isinstance(x, Tensor) and hasattr(x, "fake_mode")
+
+
 def is_linear(step: GraphModule, start: Any, xs: Any, fixed: Any, whole: Callable[..., Tensor] = lambda x: x) -> bool:
     """Whether `fold` serves, on these examples. Each of `xs` is the arguments from which `whole` makes one."""
     calls = [node for node in step.graph.nodes if node.op not in ("placeholder", "output")]
-    wanted = [example(node) if isinstance(node, Node) else None for node in _results(step)]
-    if not start or not all(map(is_pure, calls)) or not all(isinstance(x, Tensor) for x in wanted):
+    wanted: list[Any] = [example(node) if isinstance(node, Node) else None for node in _results(step)]
+    if not start or not all(map(is_pure, calls)) or not all(map(_is_traced, wanted)):
         return False
-    with cast(Any, wanted[0]).fake_mode, internals.enable_python_dispatcher(), torch.no_grad():
+    if not all(_is_traced(x) for x in tree_leaves((start, xs, fixed)) if isinstance(x, Tensor)):
+        return False
+    with wanted[0].fake_mode, internals.enable_python_dispatcher(), torch.no_grad():
         try:
             xs = [whole(*each) for each in xs]
             if any(state is None for state in _all_states(step, start, xs, fixed)):
@@ -229,7 +238,7 @@ def replace_scans(module: GraphModule) -> None:
         name = node.target.name() if isinstance(node.target, HigherOrderOperator) else ""
         if name == "scan" and not node.kwargs:
             start, xs, fixed = map_arg(node.args[1:], example)
-            step = module.get_submodule(node.args[0].target)
+            step = cast(GraphModule, module.get_submodule(node.args[0].target))
             name = name if xs and is_linear(step, start, [(x,) for x in xs], fixed) else ""
         if name in ("scan", "associative_scan") and not node.kwargs:
             node.target = scan if name == "scan" else associative_scan

@@ -74,8 +74,8 @@ class VectorMemory:
         def alternate() -> Op:
             """From two runs, which overlap so that they end at the last element."""
             (lane,), (shared, _), last = lanes, self._indices.split(index), vectors.width(lanes) - 1
-            runs = (self._load_bits(base, shared + start + expr.symbol(lane), dtype, None) for start in (0, last))
-            picked = vectors.shuffle(*runs, [2 * at + (2 * at > last) for at in range(last + 1)], lanes).value.op
+            low, high = (self._load_bits(base, shared + start + expr.symbol(lane), dtype, None) for start in (0, last))
+            picked = vectors.shuffle(low, high, [2 * at + (2 * at > last) for at in range(last + 1)], lanes).value.op
             assert picked is not None
             return picked
 

@@ -202,7 +202,7 @@ class VectorPartLowering(Section):
                 pairs = zip(decayed(self.ops, before, state), state, strict=True)
                 state = [vectors.shuffle(new, old, kept, tile.lanes) for new, old in pairs]
             else:
-                state = [combine(self.ops, kind, *before, *state, tile.dtype)]
+                state = [combine(self.ops, kind, before[0], state[0], tile.dtype)]
         return state[0]
 
     def _loop(

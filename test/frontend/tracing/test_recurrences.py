@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 from support import assert_same, check, compile_afresh
 from torch._higher_order_ops import scan
 
@@ -136,13 +137,15 @@ def test_a_rolled_loop_rounds_and_overflows_as_the_loop_does(device):
 
 @sweep
 @pytest.mark.parametrize(
-    "change", [lambda h: h.tanh(), lambda h: h.detach(), lambda h: h - h.mean(), lambda h: h.mul_(0.5)]
+    "change", [lambda h: h.tanh(), lambda h: h.detach(), lambda h: h - h.mean(), lambda h: h.mul_(0.5), torch.clone]
 )
 def test_other_loops_stay_unrolled(device, change):
     def f(x, h):
+        ys = []
         for t in range(len(x)):
-            h = change(h * 0.5 + x[t])
-        return h
+            h = change(h * 0.5 + F.leaky_relu(x[t], 0.1, change is torch.clone))
+            ys.append(h)
+        return torch.stack(ys)
 
     report = check(f, torch.randn(9, 3, device=device), torch.randn(3, device=device), simulate=None, **CLOSE)
     assert '"braze.scan"' not in report.graphs[0].stages["import"]

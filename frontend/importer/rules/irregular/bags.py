@@ -21,7 +21,7 @@ def _column(b: Builder, x: Tensor) -> Tensor:
 
 
 def _bags(b: Builder, indices: Tensor, offsets: Tensor, count: Size) -> Segments:
-    """The last bag takes the rest of the indices, as it must also where an offset says so."""
+    """The last bag takes the rest of the indices. Only on a CPU can a last offset end it sooner."""
     items, source = indices.type.numel, offsets.value.op
     decline_if(indices.rank != 1 or not b.facts.nonnegative(items - 1) or not b.facts.nonnegative(count - 1))
     if source is not None and source.name == "braze.iota":
@@ -77,12 +77,17 @@ def _embedding_bag(
         result = result / sizes.apply("max", 1) if mode == MEAN else result
     # Some of what eager keeps for the backward pass is empty, or has room for a bag that is not there.
     owners = b.constant(0, DType.I64) if b.outs[1].shape == (0,) else b.reshape(bags.owners(), b.outs[1].shape)
-    return [result, owners, pad(b, b.reshape(sizes, [bags.count]), b.outs[2].shape, [0], 0), winners]
+    return [result, owners, pad(b, b.reshape(sizes, [bags.number]), b.outs[2].shape, [0], 0), winners]
 
 
-def _owners(b: Builder, grad: Tensor, indices: Tensor, offsets: Tensor, saved: Tensor) -> Tensor:
+def _shares(b: Builder, grad: Tensor, indices: Tensor, offsets: Tensor, owners: Tensor) -> Tensor:
+    """For each index, the gradient of its bag."""
     bags = _bags(b, indices, offsets, grad.shape[0])
-    return _column(b, saved) if bags.step is None and saved.shape == indices.shape else bags.owners()
+    owners = _column(b, owners) if bags.step is None and owners.shape == indices.shape else bags.owners()
+    shares = take_along(b, grad, 0, owners)
+    if b.on_gpu or offsets.shape[0] == bags.number:
+        return shares
+    return (b.positions(shares.shape, 0) < narrow(b, bags.ends, 0, bags.number - 1, 1)).where(shares, 0)
 
 
 @rule("_embedding_bag_backward.default")
@@ -106,8 +111,7 @@ def _table_gradient(
     sizes = narrow(b, _column(b, sizes), 0, 0, grad.shape[0]) if mode != SUM else sizes
     if mode == MAX:
         return scatter_along(b, zeros, 0, winners.apply("max", 0), sizes.eq(0).where(0, grad), "sum")
-    shares = grad / sizes.apply("max", 1) if mode == MEAN else grad
-    shares = take_along(b, shares, 0, _owners(b, grad, indices, offsets, owners))
+    shares = _shares(b, grad / sizes.apply("max", 1) if mode == MEAN else grad, indices, offsets, owners)
     shares = shares if weights is None else shares * _column(b, weights)
     shares = shares if padding == -1 else _column(b, indices).eq(padding).where(0, shares)
     return scatter_along(b, zeros, 0, b.broadcast(_column(b, indices), shares.shape), shares, "sum")
@@ -117,6 +121,6 @@ def _table_gradient(
 def _weights_gradient(
     b: Builder, grad: Tensor, table: Tensor, indices: Tensor, offsets: Tensor, owners: Tensor, _: Any, padding: int = -1
 ) -> Tensor:
-    shares = take_along(b, grad, 0, _owners(b, grad, indices, offsets, owners))
+    shares = _shares(b, grad, indices, offsets, owners)
     slopes = b.reduce("sum", shares * take_along(b, table, 0, _column(b, indices)), [1], keep=False)
     return slopes if padding == -1 else indices.eq(padding).where(0, slopes)

@@ -43,7 +43,7 @@ class Segments(NamedTuple):
         return Segments(ends - lengths, ends, dim, items)
 
     @property
-    def count(self) -> Size:
+    def number(self) -> Size:
         return self.starts.shape[self.dim]
 
     @property
@@ -55,7 +55,7 @@ class Segments(NamedTuple):
         if self.step is None:
             return b.segments(kind, x, dim, self.starts, self.ends)
         return b.reduce(
-            kind, b.reshape(x, [*x.shape[:dim], self.count, self.step, *x.shape[dim + 1 :]]), [dim + 1], False
+            kind, b.reshape(x, [*x.shape[:dim], self.number, self.step, *x.shape[dim + 1 :]]), [dim + 1], False
         )
 
     def owners(self) -> Tensor:
@@ -125,7 +125,7 @@ def _segment_reduce_backward(
     initial: Any = None,
 ) -> Tensor:
     segments = _segments_of(b, x, lengths, offsets, axis, exact=False)
-    decline_if(not b.facts.nonnegative(segments.count - 1))
+    decline_if(not b.facts.nonnegative(segments.number - 1))
     owners, at = segments.owners(), b.positions(x.shape, segments.dim)
 
     def spread(each: Tensor) -> Tensor:
@@ -178,7 +178,7 @@ def _to_jagged(b: Builder, x: Tensor, offsets: list[Tensor], total_L: Any = None
     shape = b.out.shape
     decline_if(total_L is None or x.rank != len(shape) + 1)
     rows = _jagged(b, x, offsets, shape[0])
-    decline_if(rows.count != x.shape[0] or not b.facts.nonnegative(x.shape[1] - 1))
+    decline_if(rows.number != x.shape[0] or not b.facts.nonnegative(x.shape[1] - 1))
     owners = rows.owners()
     step = b.positions(shape, 0) - take_along(b, rows.starts, 0, owners)
     flat = b.reshape(x, [expr.product(x.shape[:2]), *shape[1:]])

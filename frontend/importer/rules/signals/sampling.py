@@ -79,10 +79,9 @@ class Side(NamedTuple):
         ]
 
 
-def _corners(
-    b: Builder, x: Tensor, grid: Tensor, mode: int, padding: int, corners: bool, dtype: DType
-) -> Iterator[Any]:
+def _corners(b: Builder, x: Tensor, grid: Tensor, settings: Sequence[Any], dtype: DType) -> Iterator[Any]:
     """Each neighbour of the points, as a tap for each side. They broadcast along the channels."""
+    mode, padding, corners, *_ = settings
     sides, (batch, _, *point) = x.rank - 2, coordinates(x.rank)
     # In a narrow type, eager's cubic weights are mostly its rounding.
     decline_if(not x.dtype.is_float or 0 in x.shape or (mode == CUBIC and (sides != 2 or dtype is not dtype.wide)))
@@ -122,14 +121,14 @@ def _sample(b: Builder, x: Tensor, grid: Tensor, *settings: Any) -> Tensor:
         return _term(b, corner, _pixels(b, x, corner, b.out.shape), weight).to(dtype)
 
     return functools.reduce(
-        lambda total, new: (total + new).to(dtype), map(term, _corners(b, x, grid, *settings[:3], dtype))
+        lambda total, new: (total + new).to(dtype), map(term, _corners(b, x, grid, settings, dtype))
     )
 
 
 @rule("grid_sampler_2d_backward.default grid_sampler_3d_backward.default")
 def _sample_backward(b: Builder, grad: Tensor, x: Tensor, grid: Tensor, *settings: Any) -> list[Tensor]:
     b.require_gpu_or_few(grad.type.numel)
-    corners, sides = list(_corners(b, x, grid, *settings[:3], x.dtype)), x.rank - 2
+    corners, sides = list(_corners(b, x, grid, settings, x.dtype)), x.rank - 2
 
     def together(pieces: list[Tensor]) -> Tensor:
         """Along a new first dimension, so that one kernel writes them all."""
