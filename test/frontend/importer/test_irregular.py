@@ -76,7 +76,7 @@ def test_bags_of_any_length(device, mode, settings):
             indices, table, offsets, mode=mode, **settings
         )
 
-    indices, offsets = torch.randint(9, (70,), device=device), torch.tensor([0, 0, 1, 2, 39, 39, 44, 68], device=device)
+    indices, offsets = torch.randint(9, (70,), device=device), torch.tensor([0, 0, 1, 2, 39, 39, 44, 70], device=device)
     indices[1] = 3
     table = torch.randn(9, 5, device=device)
     table[indices[2], 0] = table[indices[40], 1] = NAN
