@@ -24,6 +24,8 @@ SLOWER_EXTENTS = (16, 256)
 FEW_ROWS, MANY_ROWS, LONG_ROW = 32, 1 << 16, 4096
 # An access smaller than this part of the largest has no say in the layout.
 HEAVY_SHARE = 1 / 8
+# The stride that stands for close but not adjacent.
+NEAR_SAMPLES = 2
 MOST_CASES = 4
 # Cases multiply, so a tensor of high rank gets copies for its innermost short axes only.
 MOST_COMBINATIONS = 128
@@ -126,8 +128,11 @@ class Part:
         point: dict[str, int] = defaultdict(int)
         point.update({name: nest.hint(expr.symbol(name)) for name in expr.symbols(node.index) & nest.symbols.keys()})
         origin, span = expr.evaluate(node.index, point), max(1, nest.hint(node.tensor.tensor.span))
-        # Along the axes of an index that is data, the address jumps.
+        # Along the axes of an index that is data, the address jumps. Points that sample an image tend to lie close.
         strides = {name: span for check in node.checks for name in check.free}
+        for check in node.checks if len(node.checks) > 1 else ():
+            if expr.factor_out(node.index, check.name)[0] == 1:
+                strides |= dict.fromkeys(check.free, NEAR_SAMPLES)
         for name in sorted(node.free - self.cases):
             point[name] = 1
             if stride := abs(expr.evaluate(node.index, point) - origin):
