@@ -203,7 +203,9 @@ def warp_image_train() -> Work:
 @workload
 def dirichlet_divergence_train() -> Work:
     def f(logits: Tensor, prior: Tensor) -> Tensor:
-        posterior = torch.distributions.Dirichlet(F.softplus(logits) + 0.1, validate_args=False)
-        return torch.distributions.kl_divergence(posterior, torch.distributions.Dirichlet(prior, validate_args=False))
+        counts = F.softplus(logits) + 0.1
+        total = counts.sum(-1, keepdim=True)
+        terms = prior.lgamma() - counts.lgamma() + (counts - prior) * (counts.digamma() - total.digamma())
+        return terms.sum(-1) + total.lgamma()[:, 0] - prior.sum().lgamma()
 
     return Work(f, (randn(65536, 256, dtype=F32, grad=True), randn(256, dtype=F32).exp()), train=True)

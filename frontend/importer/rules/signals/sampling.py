@@ -6,7 +6,6 @@ import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from braze.dialects.algebra.expr import Size
 from braze.dialects.ops.tensor import coordinates
 from braze.dialects.types import DType
 from braze.frontend.importer.addressing import INDEX_VALUES, gather, scatter
@@ -79,15 +78,18 @@ class Side(NamedTuple):
         ]
 
 
-def _corners(b: Builder, x: Tensor, grid: Tensor, settings: Sequence[Any], dtype: DType) -> Iterator[Any]:
-    """Each neighbour of the points, as a tap for each side. They broadcast along the channels."""
-    mode, padding, corners, *_ = settings
-    sides, (batch, _, *point) = x.rank - 2, coordinates(x.rank)
+def _corners(b: Builder, x: Tensor, grid: Tensor, settings: Sequence[Any], dtype: DType, rank: int) -> Iterator[Any]:
+    """Each neighbour of the points, as a tap for each side.
+
+    They have the shape of the samples, and then sizes of 1 up to `rank`. With no view on the way to their readers, and
+    a rank of its own for each kernel, none is stored.
+    """
+    (mode, padding, corners, *_), sides, (batch, _, *point) = settings, x.rank - 2, coordinates(x.rank)
     # In a narrow type, eager's cubic weights are mostly its rounding.
     decline_if(not x.dtype.is_float or 0 in x.shape or (mode == CUBIC and (sides != 2 or dtype is not dtype.wide)))
-    taps = []
+    shape, taps = [grid.shape[0], x.shape[1], *grid.shape[1:-1], *[1] * (rank - x.rank)], []
     for at, size in enumerate(x.shape[2:]):
-        coordinate = b.view(grid, [grid.shape[0], 1, *grid.shape[1:-1]], [batch, *point, sides - 1 - at])
+        coordinate = b.view(grid, shape, [batch, *point, sides - 1 - at])
         taps.append(Side(b.constant(size, dtype.wide), padding, corners, dtype).taps(coordinate, mode))
     return itertools.product(*taps)
 
@@ -100,9 +102,8 @@ def _inside(corner: Sequence[Tap]) -> Tensor:
     return functools.reduce(operator.and_, (tap.inside for tap in corner))
 
 
-def _pixels(b: Builder, x: Tensor, corner: Sequence[Tap], shape: Sequence[Size]) -> Tensor:
-    index = [*coordinates(2), *INDEX_VALUES[: len(corner)]]
-    return gather(b, x, [b.broadcast(tap.place, shape) for tap in corner], index, x.shape[2:])
+def _pixels(b: Builder, x: Tensor, corner: Sequence[Tap]) -> Tensor:
+    return gather(b, x, [tap.place for tap in corner], [*coordinates(2), *INDEX_VALUES[: len(corner)]], x.shape[2:])
 
 
 def _term(b: Builder, corner: Sequence[Tap], value: Tensor, factor: Any) -> Tensor:
@@ -118,32 +119,35 @@ def _sample(b: Builder, x: Tensor, grid: Tensor, *settings: Any) -> Tensor:
 
     def term(corner: Sequence[Tap]) -> Tensor:
         weight = b.constant(_product(tap.weight for tap in corner), dtype, b.out.shape)
-        return _term(b, corner, _pixels(b, x, corner, b.out.shape), weight).to(dtype)
+        return _term(b, corner, _pixels(b, x, corner), weight).to(dtype)
 
     return functools.reduce(
-        lambda total, new: (total + new).to(dtype), map(term, _corners(b, x, grid, settings, dtype))
+        lambda total, new: (total + new).to(dtype), map(term, _corners(b, x, grid, settings, dtype, x.rank))
     )
+
+
+def _image_gradient(b: Builder, grad: Tensor, x: Tensor, corners: list[Sequence[Tap]]) -> Tensor:
+    """The neighbours lie along one more dimension, so that one kernel writes them all."""
+    grad, sides = b.reshape(grad, [*grad.shape, 1, 1]), x.rank - 2
+    shares = stacked(b, [_inside(c).where(grad * _product(tap.weight for tap in c), 0) for c in corners], x.rank)
+    places = [stacked(b, [corner[side].place for corner in corners], x.rank) for side in range(sides)]
+    index = [*coordinates(2), *INDEX_VALUES[:sides]]
+    return scatter(b, b.constant(0, x.dtype.wide, x.shape), shares, places, index, x.shape[2:], "sum")
+
+
+def _grid_gradient(b: Builder, grad: Tensor, x: Tensor, corners: list[Sequence[Tap]]) -> Tensor:
+    def slope(side: int) -> Tensor:
+        factors = (_product(tap.slope if at == side else tap.weight for at, tap in enumerate(c)) for c in corners)
+        terms = (_term(b, c, _pixels(b, x, c), factor) for c, factor in zip(corners, factors, strict=True))
+        return functools.reduce(operator.add, terms)
+
+    slopes = stacked(b, [slope(side) for side in reversed(range(x.rank - 2))], x.rank)
+    return b.reduce("sum", slopes * b.reshape(grad, [*grad.shape, 1]), [1], keep=False)
 
 
 @rule("grid_sampler_2d_backward.default grid_sampler_3d_backward.default")
 def _sample_backward(b: Builder, grad: Tensor, x: Tensor, grid: Tensor, *settings: Any) -> list[Tensor]:
     b.require_gpu_or_few(grad.type.numel)
-    corners, sides = list(_corners(b, x, grid, settings, x.dtype)), x.rank - 2
-
-    def together(pieces: list[Tensor]) -> Tensor:
-        """Along a new first dimension, so that one kernel writes them all."""
-        return b.broadcast(stacked(b, [b.reshape(p, [1, *p.shape]) for p in pieces], 0), [len(corners), *grad.shape])
-
-    shares = together([_inside(c).where(grad * _product(tap.weight for tap in c), 0) for c in corners])
-    places = [together([corner[side].place for corner in corners]) for side in range(sides)]
-    index = [*coordinates(3)[1:], *INDEX_VALUES[:sides]]
-    by_image = scatter(b, b.constant(0, x.dtype.wide, x.shape), shares, places, index, x.shape[2:], "sum")
-    if settings[0] == NEAREST:
-        return [by_image, b.constant(0, grid.dtype)]
-    slopes = []
-    for side in reversed(range(sides)):
-        factors = (_product(tap.slope if at == side else tap.weight for at, tap in enumerate(c)) for c in corners)
-        terms = (_term(b, c, _pixels(b, x, c, grad.shape), factor) for c, factor in zip(corners, factors, strict=True))
-        slope = b.reduce("sum", functools.reduce(operator.add, terms) * grad, [1], keep=False)
-        slopes.append(b.reshape(slope, [*slope.shape, 1]))
-    return [by_image, stacked(b, slopes, sides + 1)]
+    read, written = (list(_corners(b, x, grid, settings, x.dtype, x.rank + more)) for more in (1, 2))
+    by_grid = b.constant(0, grid.dtype) if settings[0] == NEAREST else _grid_gradient(b, grad, x, read)
+    return [_image_gradient(b, grad, x, written), by_grid]
