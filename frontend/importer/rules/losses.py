@@ -1,10 +1,10 @@
-"""The negative log-likelihood loss, and the gradient of the margin loss. The other losses are decomposed."""
+"""The negative log-likelihood loss. The other losses are decomposed."""
 
 from typing import Any
 
 from braze.dialects.ops.tensor import coordinates
 from braze.dialects.types import DType
-from braze.frontend.importer.addressing import INDEX_VALUES, gather, take_along
+from braze.frontend.importer.addressing import INDEX_VALUES, gather
 from braze.frontend.importer.builder import Builder, Tensor
 from braze.frontend.importer.registry import rule
 
@@ -47,27 +47,3 @@ def _nll_loss_backward(
     result = b.pure("braze.select", [hit.value, slope.value, b.constant(0, x.dtype).value], b.out)
     b.known_sums[result.value, dim] = slope
     return result
-
-
-@rule("multi_margin_loss_backward")
-def _margin_loss_backward(
-    b: Builder,
-    grad: Tensor,
-    x: Tensor,
-    target: Tensor,
-    power: Any,
-    margin: Any,
-    weight: Any = None,
-    reduction: int = MEAN,
-) -> Tensor:
-    rows, classes = (1, 1, *x.shape)[-2:]
-    x, target = b.reshape(x, [rows, classes]), b.reshape(target, [rows, 1])
-    own, excess = b.positions(x.shape, 1).eq(target), margin - take_along(b, x, 1, target) + x
-    slopes = ((excess > 0) & ~own).where(1 if power == 1 else excess * 2, 0) / (
-        classes * rows if reduction == MEAN else classes
-    )
-    if weight is not None:
-        slopes = slopes * take_along(b, b.reshape(weight, [1, classes]), 1, target)
-    return b.reshape(
-        own.where(-b.reduce("sum", slopes, [1]), slopes) * b.reshape(grad, [grad.type.numel, 1]), b.out.shape
-    )
