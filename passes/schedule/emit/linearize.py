@@ -185,10 +185,11 @@ class Linearizer(abc.ABC):
         depth = scopes.depth(variables)
         stores = [store for store in self.waiting if self.sweeps[store] == sweep]
         self.waiting = [store for store in self.waiting if store not in stores]
-        outer = dict(self.open)
+        # What holds in the loop that first needs a sweep does not hold in that sweep's own blocks.
+        outer, holding, self.holding = dict(self.open), self.holding, frozenset()
         with scopes.outside(depth):
             results = self.walk(sweep.axes, self.identities(instances), stores)
-        self.open = outer
+        self.open, self.holding = outer, holding
         self.values.update({instance: value for instance, value in results.items() if instance[0] in own})
 
     def walk(self, axes: Sequence[str], start: States, stores: list[Node]) -> States:
