@@ -178,7 +178,10 @@ class _Sum:
         return (value.apply("neg") if negated else value).value
 
     def _mixed(self, weights: Node, values: Node, steps: int = MOST_STEPS) -> Number | None:
-        """The product with `values` of a power and its factors, or of a sum of such terms."""
+        """The product with `values` of a power and its factors, or of a sum of such terms.
+
+        A choice between a weight and 0 is no factor: it also clears the NaN of a row that is all -inf.
+        """
         outside: list[Node] = []
         inside: list[Node] = []
         gates: list[Node] = []
@@ -186,11 +189,14 @@ class _Sum:
         for step, node in enumerate(pending):
             if step < 2 * MOST_STEPS and self._is(node, "mul"):
                 pending += node.args
-            elif step < 2 * MOST_STEPS and self._is(node, "div", "select") and (parts := self._as_product(node)):
-                pending += parts
+            elif step < 2 * MOST_STEPS and self._is(node, "div") and not self._varies(node.args[1]):
+                pending += [node.args[0], self.nest.apply("div", self.nest.constant(1, self.dtype), node.args[1])]
             else:
                 (outside if not self._varies(node) else inside if node in self.waiting else gates).append(node)
         if len(inside) != 1 or len(gates) > 1 or not all(gate.free <= inside[0].free for gate in gates):
+            return None
+        # A gate may shut out the peak, and leave only powers that are below an fp16's range.
+        if gates and values.dtype is DType.F16 and self._renormalises(outside):
             return None
         if steps and not gates and self._is(inside[0], "add", "sub"):
             a, b = (self._mixed(term, values, steps // 2) for term in inside[0].args)
@@ -201,17 +207,10 @@ class _Sum:
             value = value and value * self._wide(factor)
         return value
 
-    def _as_product(self, node: Node) -> list[Node]:
-        """A quotient by a value for the whole row, or a choice between a value and 0."""
-        nest, one = self.nest, self.nest.constant(1, self.dtype)
-        if node.op == "div":
-            return [] if self._varies(node.args[1]) else [node.args[0], nest.apply("div", one, node.args[1])]
-        condition, *sides = node.args
-        zeros = [side.op == "constant" and side.value == 0 for side in sides]
-        if zeros.count(True) != 1 or not self._varies(condition):
-            return []
-        ones = (nest.constant(not zero, self.dtype) for zero in zeros)
-        return [sides[zeros[0]], nest.apply("select", condition, *ones)]
+    def _renormalises(self, factors: list[Node]) -> bool:
+        """Whether they hold a sum of the row other than a softmax's total, which may scale tiny weights up again."""
+        sums = (node for node in reachable(factors) if node.op == "reduce" and node.axes == self.axes)
+        return any(node.kind != "max" and node.state not in ("peak", "total") for node in sums)
 
     def _mixed_power(self, power: Node, values: Node, gate: Node) -> Number | None:
         gap = self._gap(power.args[0]) if self._is(power, *SOFTMAX) else None
