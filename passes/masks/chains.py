@@ -1,6 +1,7 @@
 """Follows masks to the power or the product where they leave terms of zero, and says what that rests on."""
 
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from braze.dialects.algebra import expr
@@ -44,6 +45,11 @@ class Chain(NamedTuple):
     def is_moderate(self) -> bool:
         """Then a row shows something only where the masks leave a score untouched."""
         return self.level > -HUGE
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether what it hides is -inf itself."""
+        return self.level == -math.inf or all(site.kind != "added" and site.fill == -math.inf for site in self.sites)
 
 
 def _keeps_matrices(view: Op) -> bool:
@@ -161,10 +167,25 @@ def _to_power(sites: Sites, exponent: Value) -> Chain | None:
     return chain
 
 
+def _serves_only(sites: Sites, chain: Chain, powers: Mapping[Op, Chain | None]) -> bool:
+    """Whether its scores reach only its own powers and their maximum. To anything else, a finite fill is not -inf."""
+    reached = [chain.sites[0].op.result]
+    for value in reached:
+        across = chain.across and len(value.tensor.shape) + chain.across
+        for op in sites.users[value]:
+            is_peak = op.name == "braze.reduce" and op.attrs["kind"] == "max" and across in op.attrs["dims"]
+            if is_peak or powers.get(op) == chain:
+                continue
+            if op in powers or not (op.results and op.results[0] in sites.large):
+                return False
+            reached += [op.result] * (op.result not in reached)
+    return True
+
+
 def chains_of(sites: Sites) -> list[Chain]:
     ops, large = sites.module.main.ops, sites.large
-    powers = [op for op in ops if op.name in POWERS and op.result in large]
-    found = [chain for op in powers if (chain := _to_power(sites, op.operands[0]))]
+    powers = {op: _to_power(sites, op.operands[0]) for op in ops if op.name in POWERS and op.result in large}
+    found = [own for own in powers.values() if own and (own.is_exact or _serves_only(sites, own, powers))]
     covered = {chain.sites[0].op.result for chain in found}
     for op in (op for op in ops if not covered.isdisjoint(op.operands)):
         covered.update(value for value in op.results if value in large)
