@@ -23,6 +23,7 @@ from braze.frontend.progress import progress, without_collection
 from braze.frontend.report import open_reports, recorder
 from braze.frontend.saved.program import SavedProgram
 from braze.frontend.tracing.decompositions import cumprod_backward, decompositions
+from braze.frontend.tracing.dynamo_nodes import outside_autocast
 from braze.frontend.tracing.loops import replace_recurrences
 from braze.frontend.tracing.lost_calls import refused_in_eager
 from braze.frontend.tracing.masks import drop_constant_masks
@@ -96,7 +97,7 @@ def _trace(
     replace_recurrences(graph)
     # After the steps that ask which examples share memory, since the copies of a region share theirs.
     inline_regions(graph)
-    write_out_attention(graph, chosen)
+    write_out_attention(graph, chosen, set(outside_autocast(graph.graph)))
     cache = cache_for(chosen, open_reports())
     cache = cache if cache and bundle is None and not aot_cache.obstacle(graph, example_inputs) else None
     if recorder.current:

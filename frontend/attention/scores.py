@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils.checkpoint import CheckpointPolicy
 
 from braze.frontend.attention.product import is_unstored, scores_of
@@ -85,6 +86,9 @@ class _Search:
         self.passed = {op for op in (*SOFTMAXES, aten._softmax_backward_data.default, *draws) if op in RULES}
 
     def _passes(self, node: Node) -> bool:
+        # A length from data may be 0, and such a row has no maximum.
+        if node.target in SOFTMAXES and not statically_known_true(example(node).size(node.args[1]) > 0):  # type: ignore[arg-type]
+            return False
         is_statistic = internals.packet(node.target) in _STATISTICS and node.target in RULES
         return is_statistic or node.target in self.passed or _is_cheap(node)
 
@@ -119,11 +123,12 @@ class _Search:
         return all(self.follow(user) for user in sorted(products) if self.scores.is_large(user))
 
     def finished(self) -> Scores | None:
-        """Without what only leads away from the scores."""
+        """Without what only leads away from the scores. An op of several results keeps all its items."""
         nodes = self.scores.nodes
         for node in sorted(nodes, reverse=True):
             if not self.scores.is_large(node) and nodes.isdisjoint(node.users):
                 nodes.remove(node)
+        nodes |= {user for node in nodes for user in node.users if user.target is operator.getitem}
         sinks = self._sinks()
         narrow = all(min(_sides(sink)[self.sides]) <= MOST_SHALLOW and sink not in nodes for sink in sinks)
         return self.scores if sinks and narrow and not any(map(self._decides, nodes)) else None

@@ -4,6 +4,7 @@ It is spelled in torch's own functions, so that AOTAutograd's cache can still ke
 """
 
 import math
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -54,10 +55,11 @@ def _written_out(
     elif attn_mask is not None and attn_mask.node.meta["example_value"].dtype is torch.bool:
         scores = torch.where(attn_mask, scores, -math.inf)
     elif attn_mask is not None:
-        scores = scores + attn_mask.to(example.dtype)
+        scores = scores + (attn_mask.to(example.dtype) if torch.is_autocast_enabled(example.device.type) else attn_mask)
     weights = aten._safe_softmax.default(scores, -1)
     weights = torch.dropout(weights, dropout_p, True) if dropout_p else weights
-    out = torch.matmul(weights.view(batch, groups, rows, keys), value).view(batch, heads, length, value.size(3))
+    weights = weights.to(example.dtype).view(batch, groups, rows, keys)
+    out = torch.matmul(weights, value).view(batch, heads, length, value.size(3))
     order = sorted(range(4), key=lambda dim: -internals.size_hint(example.stride()[dim]))
     return out.permute(order).contiguous().permute([order.index(dim) for dim in range(4)])
 
@@ -84,7 +86,7 @@ def _repays(given: dict[str, Any]) -> bool:
     return key[2] >= LEAST_SIDE and (few or given.get("attn_mask") is not None)
 
 
-def write_out_attention(module: GraphModule, options: Options) -> None:
+def write_out_attention(module: GraphModule, options: Options, outside_autocast: Container[Node]) -> None:
     graph = module.graph
     for node in graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention):
         named = arguments_of(node)
@@ -93,6 +95,10 @@ def write_out_attention(module: GraphModule, options: Options) -> None:
             continue
         wanted = options.batch_invariant or _repays(given)
         if options.products == "library" or (options.products == "auto" and not wanted):
+            continue
+        # Autocast rounds a wider mask, and the graph's own regions do not show whether it is on.
+        mask = given.get("attn_mask")
+        if mask is not None and mask.dtype not in (torch.bool, out.dtype) and node not in outside_autocast:
             continue
         tracer, last = GraphAppendingTracer(graph), node.prev
         with graph.inserting_before(node):

@@ -34,7 +34,8 @@ class _OnlyRepeatable(internals.TorchDispatchMode):
 
 def _storages(nodes: Iterable[Node]) -> set[int]:
     values = internals.tree_leaves([node.meta.get("example_value") for node in nodes])
-    return {internals.storage_of(x) for x in values if isinstance(x, torch.Tensor) and x.layout == torch.strided}
+    tensors = (torch.func.debug_unwrap(x) for x in values if isinstance(x, torch.Tensor))
+    return {internals.storage_of(x) for x in tensors if x.layout == torch.strided}
 
 
 def _may_be_constant(node: Node, exposed: set[int]) -> bool:
