@@ -58,6 +58,12 @@ def _keeps_matrices(view: Op) -> bool:
     return same and expr.product(source) == expr.product(result)
 
 
+def _displaces(op: Op) -> bool:
+    """Whether it may move elements, or write over some."""
+    is_view = op.name == "braze.view"
+    return op.name == "braze.insert" or (is_view and tuple(op.attrs["index"]) != coordinates(len(op.attrs["index"])))
+
+
 class _Walk:
     """Back from a value, for as long as a fill would come through."""
 
@@ -65,15 +71,17 @@ class _Walk:
         self.sites, self.fill, self.found = sites, fill, list[MaskSite]()
         # Whether no other term could outweigh a huge fill, and whether any was scaled or shifted on the way.
         self.accounted, self.moved = True, False
-        moved = False
+        # Masks join only if they meet at the same places.
+        moved = displaced = False
         while (op := value.op) and op.name != CONTRACT and value in sites.large:
             site = sites.site(op)
-            if site and (site.fill == 0) == (fill == 0) and self._joins(site):
+            if site and (site.fill == 0) == (fill == 0) and not displaced and self._joins(site):
                 self.found.append(site)
                 value, self.moved = site.source, moved
             elif before := self._before(op):
                 value, self.accounted = before[0], self.accounted and before[1]
                 moved |= op.name not in ("braze.convert", "braze.view")
+                displaced |= bool(self.found) and _displaces(op)
             else:
                 while op.name == "braze.view" and op.operands[0].op:
                     op = op.operands[0].op

@@ -57,6 +57,19 @@ def test_a_finite_fill_stays_finite_for_its_other_readers(both, device):
     as_in_float64(f, *qkv(device, 200), future(device, 200) | (torch.arange(200, device=device)[:, None] >= 128))
 
 
+@pytest.mark.parametrize(
+    "between",
+    [lambda s: s.transpose(0, 1), lambda s: s.slice_scatter(s.new_full((2, 2, 200, 1), 5), -1, 199)],
+    ids=["moved", "overwritten"],
+)
+def test_a_mask_hides_nothing_once_its_fill_has_gone_elsewhere(between, device):
+    def f(q, k, v, first, second):
+        return between((q @ k.mT / 4).masked_fill(first, -math.inf)).masked_fill(second, -math.inf).softmax(-1) @ v
+
+    at, lengths = torch.arange(200, device=device), torch.tensor([30, 190], device=device).view(2, 1, 1, 1)
+    as_in_float64(f, *(torch.cat([x, -x]) for x in qkv(device, 200)), at > lengths, at == 5)
+
+
 def test_one_result_of_an_op_may_lead_away_from_the_scores(device):
     def split(q, k, v):
         weights, sink = (q @ k.mT / 4).softmax(-1).split([31, 1], -1)
