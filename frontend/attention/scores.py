@@ -87,7 +87,7 @@ class _Search:
 
     def _passes(self, node: Node) -> bool:
         # A length from data may be 0, and such a row has no maximum.
-        if node.target in SOFTMAXES and not statically_known_true(example(node).size(node.args[1]) > 0):  # type: ignore[arg-type]
+        if node.target in SOFTMAXES and not statically_known_true(example(node).size(node.args[1]) > 0):
             return False
         is_statistic = internals.packet(node.target) in _STATISTICS and node.target in RULES
         return is_statistic or node.target in self.passed or _is_cheap(node)

@@ -102,7 +102,7 @@ def write_out_attention(module: GraphModule, options: Options, outside_autocast:
             continue
         tracer, last = GraphAppendingTracer(graph), node.prev
         with graph.inserting_before(node):
-            proxies = {name: Proxy(x, tracer) if isinstance(x, Node) else x for name, x in named.items()}
+            proxies: Any = {name: Proxy(x, tracer) if isinstance(x, Node) else x for name, x in named.items()}
             result: Node = _written_out(out, **proxies).node
         while (last := last.next) is not node:
             last.meta = {key: value for key, value in node.meta.items() if key != "example_value" or last is result}
