@@ -259,7 +259,10 @@ class _ProductPlanner:
         for axis in looped:
             tiling, forced = self.tilings[axis], self.constraints.strategy == "split"
             if not tiling.on_grid and axis not in self.part.ordered and (self.may_split or axis not in self.part.bound):
-                most = ceil_divide(self.extents[axis], tiling.block) // (1 if forced else LEAST_TRIPS)
+                blocks = ceil_divide(self.extents[axis], tiling.block)
+                # One query's attention takes 6.9 us with a trip for each processor, and 9.4 with four for a quarter.
+                trips = max(1, self._programs() * blocks // self.processors) if self.scores else LEAST_TRIPS
+                most = blocks // (1 if forced else min(trips, LEAST_TRIPS))
                 wanted = self.constraints.programs or max(2 * forced, least // self._programs())
                 if min(most, wanted) > 1 and self.constraints.strategy != "loop":
                     return self._share(axis, min(most, wanted))
