@@ -1,27 +1,29 @@
 """Makes a row's bits the same, whichever rows are beside it."""
 
+import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from braze.dialects.algebra import expr
+from braze.dialects.algebra.expr import Size
 from braze.dialects.graph import Module, Op, Value
 from braze.dialects.ops.callees import callee
-from braze.dialects.ops.tensor import CALL, CONTRACT
+from braze.dialects.ops.tensor import CALL, CONTRACT, contract_sizes, coordinates
 from braze.dialects.reducers import reducer_of
+from braze.dialects.target import Gpu
 from braze.dialects.types import DType, TensorType
 from braze.passes.base import Pass
 
 # Past this, the anchor of a grid could overflow.
 LARGEST_ANCHOR = 1e307
+# A deeper product is cut into a few parts. One row by 8192 x 2048 takes 15 us whole, where reading it takes 8.
+MOST_WHOLE, MOST_PARTS = 4096, 4
 
 
-class _ExactSum:
-    """Rounds each term to a grid on which f64 adds them all exactly, and so in any order.
-
-    Adding an anchor of four times the largest possible sum, and taking it away again, does that rounding. What it takes
-    from an f64 term is summed likewise, on a finer grid.
-    """
+class _Rewrite:
+    """Writes `ops`, after which the op is just a conversion of their result."""
 
     def __init__(self, op: Op) -> None:
         self._op, self.ops = op, list[Op]()
@@ -36,12 +38,61 @@ class _ExactSum:
     def _number(self, value: float, like: Value) -> Value:
         return self._add("constant", [], like.dtype, like, value=value)
 
+    def _finish(self, result: Value) -> list[Op]:
+        self._op.name, self._op.operands, self._op.attrs = "braze.convert", [result], {}
+        return self.ops
+
+
+class _InParts(_Rewrite):
+    """Cuts a deep product into a batch of shallower ones, whose sums are then added from the first to the last."""
+
+    def _view(self, value: Value, shape: Sequence[Size], index: Sequence[Size]) -> Value:
+        like = Value(TensorType.dense(shape, value.dtype, value.tensor.device))
+        return self._add("view", [value], value.dtype, like, index=tuple(index))
+
+    def rewrite(self, parts: int) -> list[Op]:
+        op, (left, right, *bias), wide = self._op, self._op.operands, DType.F32
+        (batch, rows, columns, depth), (d0, d1, d2) = contract_sizes(op), coordinates(3)
+        length, rank, has_columns = depth // parts, len(left.tensor.shape), len(right.tensor.shape) > 1
+        outer, start = [d0 // parts] * (rank == 3), d0 % parts * length
+        left = self._view(left, (batch * parts, rows, length), [*outer, *[d1] * (rank > 1), start + d2])
+        right = self._view(right, (batch * parts, length, columns), [*outer, start + d1, *[d2] * has_columns])
+        like = Value(TensorType.dense((batch * parts, rows, columns), wide, left.tensor.device))
+        sums, place = (
+            self._add("contract", [left, right], wide, like, fixed=True),
+            coordinates(len(op.result.tensor.shape)),
+        )
+        first, row, column = [0] * (rank < 3) + [0] * (rank < 2) + list(place) + [0] * (not has_columns)
+        terms = [self._view(sums, op.result.tensor.shape, (first * parts + at, row, column)) for at in range(parts)]
+        total = functools.reduce(lambda a, b: self._add("add", [a, b], wide), terms)
+        if bias:
+            total = self._add("mul", [total, self._number(float(op.attrs.get("alpha", 1)), total)], wide)
+        if bias and (beta := op.attrs.get("beta", 1)) != 0:
+            scaled = self._add("mul", [self._number(float(beta), total), *bias], wide)
+            total = self._add("add", [total, scaled], wide)
+        return self._finish(total)
+
+
+def _parts(module: Module, product: Op) -> int:
+    """From its depth and its type alone."""
+    depth = contract_sizes(product)[3]
+    deep = isinstance(depth, int) and depth > MOST_WHOLE and product.operands[0].dtype.bits == 16
+    return math.gcd(depth // 16, MOST_PARTS) if deep and isinstance(module.target, Gpu) and depth % 16 == 0 else 1
+
+
+class _ExactSum(_Rewrite):
+    """Rounds each term to a grid on which f64 adds them all exactly, and so in any order.
+
+    Adding an anchor of four times the largest possible sum, and taking it away again, does that rounding. What it takes
+    from an f64 term is summed likewise, on a finer grid.
+    """
+
     def _below(self, x: Value, limit: float, kept: Value) -> Value:
         """`kept` where `x` is below the limit, and otherwise 0."""
         inside = self._add("lt", [x, self._number(limit, x)], DType.BOOL)
         return self._add("select", [inside, kept, self._number(0.0, kept)], kept.dtype)
 
-    def rewrite(self) -> None:
+    def rewrite(self) -> list[Op]:
         op, (source,), wide = self._op, self._op.operands, DType.F64
         dims = op.attrs["dims"] if "dims" in op.attrs else (op.attrs["dim"],)
         shape = [1 if dim in dims else size for dim, size in enumerate(source.tensor.shape)]
@@ -65,7 +116,7 @@ class _ExactSum:
             result = self._add("add", [coarse, total(rest, finer)[0]], wide)
         else:
             result = self._add("convert", [total(terms, anchor)[0]], DType.F32)
-        op.name, op.operands, op.attrs = "braze.convert", [result], {}
+        return self._finish(result)
 
 
 def _has_floats(values: list[Value]) -> bool:
@@ -110,10 +161,11 @@ class FixOrder(Pass):
             adds = op.name in ("braze.reduce", "braze.scan") and op.attrs["kind"] == "sum" and len(op.operands) == 1
             if op.name == CONTRACT and op.result.dtype.is_float and module.attrs.get("braze.products") != "library":
                 op.attrs = {name: op.attrs[name] for name in ("alpha", "beta") if name in op.attrs} | {"fixed": True}
+                if (parts := _parts(module, op)) > 1 and 0 not in op.result.tensor.shape:
+                    ops += _InParts(op).rewrite(parts)
             elif adds and op.result.dtype.is_float:
                 if 0 not in op.operands[0].tensor.shape:
-                    (exact := _ExactSum(op)).rewrite()
-                    ops += exact.ops
+                    ops += _ExactSum(op).rewrite()
             elif doubt := _doubt(op):
                 name = op.attrs["target"].removeprefix("object.") if op.name == CALL else op.loc.origin or op.name
                 doubts.append(f"{name} at {op.loc}: {doubt}")

@@ -41,7 +41,7 @@ def test_a_row_has_the_same_bits_alone_and_among_others(device):
 @pytest.mark.sweep
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])
 def test_at_every_size_and_type(device, dtype):
-    _alike_at((1, 3, 16, 200), dtype, device, 1160 if device == "cuda" else 200, simulate=None)
+    _alike_at((1, 3, 16, 200), dtype, device, 2080 if device == "cuda" else 200, simulate=None)
 
 
 @pytest.mark.sweep
@@ -68,6 +68,17 @@ def test_a_single_row_and_a_single_number_go_through_tensor_cores(device):
     x, w = (torch.randint(-2, 3, shape, device=device).bfloat16() for shape in [(40,), (50, 40)])
     (graph,) = check(lambda x, w: (w @ x + 1, w[0] @ x), x, w, batch_invariant=True).graphs
     assert sum(kernel.ttir.count("tt.dot") for kernel in graph.kernels) == 2
+
+
+@pytest.mark.sweep
+def test_deep_products_of_every_rank_are_cut_into_parts(device):
+    def f(x, w, bias):
+        scaled = torch.addmm(bias, x[0], w[0], beta=2, alpha=0.5)
+        return scaled, torch.addmm(bias, x[1], w[1], beta=0), x @ w, x[0] @ x[1, 0], x[0, 0] @ x[0, 1]
+
+    args = (torch.randint(-1, 2, shape, device=device).half() for shape in [(2, 3, 4160), (2, 4160, 5), (5,)])
+    (graph,) = check(f, *args, batch_invariant=True).graphs
+    assert len(graph.products) == 5 and all(" x 1040 by 1040 x " in product for product in graph.products)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
