@@ -8,7 +8,7 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from braze.dialects.graph import Op, Value
+from braze.dialects.graph import Op, Value, walk
 from braze.dialects.types import DType
 from braze.passes.lower.common.tiles import Tile, i32
 from braze.passes.lower.ttir.arithmetic import GpuArithmetic
@@ -23,6 +23,11 @@ _PAIRED = {
 # For each type: its name, the upper byte of the power of two whose last bit is worth 1, and the bits of -1.
 _HALVES = {DType.BF16: ("bf16", 0x43, 0xBF80), DType.F16: ("f16", 0x64, 0xBC00)}
 WIDEN_PAIR = "{ .reg .b32 v; mov.b32 v, $2; shl.b32 $0, v, 16; and.b32 $1, v, 0xffff0000; }"
+# Under the upper bytes of 2^23, a byte with its sign flipped makes that power plus 128 plus its value.
+_WIDEN_BYTE = "prmt.b32 a, v, 0x4b000000, 0x765{0}; mov.b32 f, a; sub.rn.f32 ${0}, f, 0f4b000080; "
+WIDEN_BYTES = (
+    "{ .reg .b32 v, a; .reg .f32 f; xor.b32 v, $4, 0x80808080; " + "".join(map(_WIDEN_BYTE.format, range(4))) + "}"
+)
 _MASKS = [(1 << count) - 1 for count in range(1, 8)]
 
 
@@ -94,3 +99,14 @@ def widen_in_pairs(ops: list[Op]) -> None:
         if op.name == "arith.extf" and [str(v.type)[-5:] for v in (*op.operands, op.result)] == ["bf16>", "xf32>"]:
             op.name = "tt.elementwise_inline_asm"
             op.attrs = {"asm_string": WIDEN_PAIR, "constraints": "=r,=r,r", "pure": True, "packed_element": i32(2)}
+
+
+def widen_bytes(ops: list[Op]) -> list[Op]:
+    """From i8 straight to f32, where it would go through 16 bits. That takes half the instructions on integers."""
+    whole = {field.assembly for field in FIELDS if field.bits == 8}
+    for op in walk(ops):
+        source = op.operands[0].op if op.name == "arith.extf" and str(op.result.type).endswith("xf32>") else None
+        if source and source.attrs.get("asm_string") in whole:
+            op.name, op.operands = source.name, list(source.operands)
+            op.attrs = source.attrs | {"asm_string": WIDEN_BYTES, "constraints": "=f,=f,=f,=f,r"}
+    return ops

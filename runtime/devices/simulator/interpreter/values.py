@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from braze.passes.lower.ttir.arithmetic import THROUGH_BF16
-from braze.passes.lower.ttir.packed import FIELDS, WIDEN_PAIR
+from braze.passes.lower.ttir.packed import FIELDS, WIDEN_BYTES, WIDEN_PAIR
 from braze.runtime.devices.simulator.checks.errors import UnsupportedKernel
 from braze.runtime.devices.simulator.formats import (
     DTYPES,
@@ -294,6 +294,8 @@ def _inline_asm(op: TtirOp) -> Function:
     text = op.attributes["asm_string"]
     if text == THROUGH_BF16:
         return lambda x: decode(encode(x, "bf16"), "bf16")
+    if text == WIDEN_BYTES:
+        return lambda x: x.astype(np.float32)
     if text == WIDEN_PAIR:
         return lambda x: decode(x, "bf16")
     if field := _FIELDS.get(text):
