@@ -26,7 +26,9 @@ DELAYED = 1.5
 
 def _typical(kernel: Kernel, target: Target) -> Launches:
     sizes = {name: kernel.nest.hint(expr.symbol(name)) for name in kernel.nest.symbols}
-    return in_launches(completed([Draft(kernel.nest, kernel.nest.stores, Situation(target, sizes=sizes))]))
+    return in_launches(
+        completed([Draft(kernel.nest, kernel.nest.stores, Situation(target, sizes=sizes, balances=False))])
+    )
 
 
 def _holds_scans(nest: Nest) -> bool:

@@ -49,6 +49,9 @@ class Situation:
     in_place: bool = False
     # How many parts share the launch, and with it the device.
     neighbours: int = 1
+    # Whether a product may be balanced over all the processors. The cost model does not see what that gains, so a
+    # kernel is priced without.
+    balances: bool = True
     # How many of the cheapest candidates to pass over.
     passed_over: int = 0
 

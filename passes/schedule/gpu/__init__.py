@@ -6,6 +6,7 @@ The times beside their constants are device times on an H100 or H200, with that 
 from collections.abc import Mapping
 
 from braze.passes.schedule.cores import is_full_f32, on_cores
+from braze.passes.schedule.gpu.balance import balanced
 from braze.passes.schedule.gpu.columns import ColumnPartials, Downward
 from braze.passes.schedule.gpu.pairwise import plan_pairwise
 from braze.passes.schedule.gpu.pointwise import Pointwise
@@ -35,5 +36,5 @@ def offers(part: Part, may_split: bool) -> list[Plan]:
     products = plan_products(part, may_split)
     tiled = [node for node in part.accumulations if products and on_cores(node, products)]
     if products and not all(map(is_full_f32, tiled)):
-        return [products]
+        return [balanced(part, products)]
     return [plan for plan in (plan_pairwise(part, may_split), plan_streaming(part, may_split), products) if plan]

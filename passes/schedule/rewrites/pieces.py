@@ -26,7 +26,8 @@ def pieces(draft: Draft) -> list[Part]:
         nest = normalized(reindexed(nest, stores, lambda new, name: new.axis(draft.nest.axes[name])))
         stores = nest.stores
     groups = connected(nest, stores)
-    situations = (replace(draft.situation, neighbours=count) for count in _neighbours(nest, groups))
+    balances = draft.situation.balances and len(groups) == 1
+    situations = (replace(draft.situation, neighbours=count, balances=balances) for count in _neighbours(nest, groups))
     nests = (with_both_sides(_by_cases(nest, group), draft.situation.target) for group in groups)
     return [part for own, situation in zip(nests, situations, strict=True) for part in _vectorized(own, situation)]
 
