@@ -104,7 +104,7 @@ class FuseIndependent(Pass):
                     small[kernel] = quick and shares_launch(kernel, module.target)
                 # The latest input that it shares, unless others have gathered round another already.
                 keys = [(earlier[step], value) for value in _shared_inputs(program, step)]
-                if step in program.deferred:
+                if step in program.deferred and small[kernel]:
                     levels[-1, kernel.device].append(step)
                 elif keys:
                     levels[next((key for key in keys if key in levels), keys[0])].append(step)

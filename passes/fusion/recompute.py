@@ -87,7 +87,7 @@ def _strides(producer: Kernel) -> dict[str, Size]:
     strides = {name: expr.factor_out(store.index, name)[0] for name in sorted(store.free)}
     linear = all(expr.symbols(stride) <= nest.symbols.keys() for stride in strides.values())
     order = sorted(strides, key=lambda name: nest.hint(strides[name])) if linear else []
-    dense = list(itertools.accumulate((nest.axes[name] for name in order), lambda a, b: a * b, initial=1))
+    dense = [expr.product(nest.axes[name] for name in order[:at]) for at in range(len(order) + 1)]
     fills = store.index == expr.dot(map(expr.symbol, order), dense[:-1]) and dense[-1] == store.tensor.tensor.span
     scans = any(node.op == "scan" for node in nest.nodes())
     if others or scans or store.kind or store.mask or producer.initial or not (linear and fills):

@@ -76,8 +76,9 @@ class _InParts(_Rewrite):
 def _parts(module: Module, product: Op) -> int:
     """From its depth and its type alone."""
     depth = contract_sizes(product)[3]
-    deep = isinstance(depth, int) and depth > MOST_WHOLE and product.operands[0].dtype.bits == 16
-    return math.gcd(depth // 16, MOST_PARTS) if deep and isinstance(module.target, Gpu) and depth % 16 == 0 else 1
+    if not (isinstance(module.target, Gpu) and isinstance(depth, int) and product.operands[0].dtype.bits == 16):
+        return 1
+    return math.gcd(depth // 16, MOST_PARTS) if depth > MOST_WHOLE and depth % 16 == 0 else 1
 
 
 class _ExactSum(_Rewrite):
