@@ -83,3 +83,15 @@ def test_counters_that_others_read_are_advanced_in_place_by_one_launch(device):
     counters = [torch.tensor(n, device=device) for n in range(1, 4)]
     (graph,) = check(f, *whole((50,), device=device), counters).graphs
     assert "copy = true" not in graph.stages["bufferize"] and graph.launches == 4
+
+
+def test_short_tiles_take_the_place_of_a_cut_depth(device):
+    args = whole((8, 1024), (1000, 1024), device=device, dtype=BF16)
+    (kernel,) = check(F.linear, *args, products="fused").graphs[0].kernels
+    assert "tensor<16x16xf32>" in kernel.ttir and "atomic" not in kernel.ttir
+
+
+def test_every_byte_widens_to_its_value(device):
+    codes = torch.arange(-128, 128, device=device).to(torch.int8).repeat(8)
+    (kernel,) = check(lambda x: x.to(BF16).float() * 3, codes, rtol=0.0).graphs[0].kernels
+    assert "0x4b000000" in kernel.ptx
