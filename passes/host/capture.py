@@ -108,7 +108,7 @@ def _call_problem(op: Op, aliasing: Aliasing, varying: set[Value], read: set[Val
     return None
 
 
-def _product_operations(target: Callee, tensors: list[TensorType], sizes: Mapping[str, int]) -> int:
+def product_operations(target: Callee, tensors: list[TensorType], sizes: Mapping[str, int]) -> int:
     """Of a matrix product, a convolution or attention. 0 for any other call."""
     shapes = [[expr.evaluate(size, sizes) for size in type.shape] for type in tensors if len(type.shape) > 1]
     if len(shapes) < 2:
@@ -145,7 +145,7 @@ class Costs:
             points = math.prod(expr.evaluate(extent, self._sizes.values) for extent in axes) if axes else math.inf
             return sum(min(self._sizes.estimate(type), points * type.dtype.itemsize) for type in types) / rate
         wide = bool(types) and types[0].dtype.itemsize > 2
-        operations = _product_operations(callee(op.attrs["target"]), types, self._sizes.values)
+        operations = product_operations(callee(op.attrs["target"]), types, self._sizes.values)
         return max(sum(map(self._sizes.estimate, types)) / rate, operations / PRODUCT_OPERATIONS_PER_US[wide])
 
     def drawback(self) -> str | None:

@@ -17,7 +17,7 @@ from braze.dialects.graph import Module, Op, Value
 from braze.dialects.ops.callees import callee
 from braze.dialects.ops.host import type_of
 from braze.dialects.types import TensorType
-from braze.passes.host.capture import _product_operations
+from braze.passes.host.capture import product_operations
 from braze.passes.nest.kernel import Kernel
 from braze.runtime.devices.interface import Device
 from braze.runtime.signatures.layouts import extent_bytes
@@ -116,7 +116,7 @@ def call_load(op: Op, sizes: Mapping[str, int]) -> Load:
         return Load()
     counts = [min(expr.evaluate(size, sizes) for size in (extent_bytes(t), t.numel * t.dtype.itemsize)) for t in types]
     # Attention may be causal.
-    operations = _product_operations(known, types, sizes) // (2 if known.is_attention else 1)
+    operations = product_operations(known, types, sizes) // (2 if known.is_attention else 1)
     if not operations:
         counts = [min(count, counts[-1]) for count in counts]
     return Load(sum(counts), operations, types[0].dtype.itemsize)

@@ -175,6 +175,16 @@ def test_huge_scores_in_f32_have_the_same_bits_in_every_kernel(device):
     assert not any(graph.library_calls for graph in report.graphs)
 
 
+@pytest.mark.sweep
+def test_the_result_may_be_changed_before_the_backward_pass(device):
+    def f(q, k, v):
+        return torch.bmm(torch.bmm(q, k.mT).softmax(-1), v)
+
+    args, compiled = [x[0] for x in qkv(device, length=32)], compile_afresh(f)
+    got = results(lambda *x: compiled(*x).mul_(2), args, trains=True)
+    torch.testing.assert_close(got, results(lambda *x: 2 * compiled(*x), args, trains=True), rtol=0, atol=0)
+
+
 def test_the_gradient_drops_the_weights_that_the_result_did(device):
     q, k, _ = qkv(device, length=32)
     eye = torch.eye(32, device=device, dtype=BF16).repeat(1, 2, 1, 1).requires_grad_()
