@@ -9,12 +9,12 @@ from typing import Any, cast
 
 import torch
 from torch.fx import Node
-from torch.utils.checkpoint import CheckpointPolicy
 
 from braze.dialects.reducers.number import LARGEST
 from braze.frontend.attention.scores import PRODUCTS, SOFTMAXES, Scores
 from braze.frontend.chunks.rows import example, same
 from braze.frontend.compat import internals
+from braze.frontend.fx.marks import UNSAVED_IN_EAGER
 from braze.frontend.importer.builder import Builder, Tensor
 from braze.frontend.importer.rules import RULES, Rule
 from braze.frontend.importer.rules.activations import quick_exp, quick_reciprocal
@@ -135,11 +135,7 @@ def take_row_sums_from_results(scores: Scores) -> None:
     for node in scores.find(aten._softmax_backward_data.default):
         if found := _sink_of(node, scores):
             (sink, source), (grad, weights, _, dtype) = found, node.args
-            if any(user.op == "output" for user in sink.users):
-                # The caller may change it in place, since eager does not save it.
-                with scores.writing(sink, before=sink.next) as write:
-                    sink = write(aten.clone.default, sink)
-                sink.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+            sink.meta[UNSAVED_IN_EAGER] = True
             with scores.writing(node) as write:
                 new = write(softmax_gradient, grad, weights, source.args[0], sink, dtype)
             scores.replace(node, new)

@@ -4,7 +4,7 @@ The cut is torch's min-cut, told which ops Braze fuses and which of them are che
 """
 
 import operator
-from typing import Any
+from typing import Any, cast
 
 from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
@@ -24,7 +24,7 @@ from braze.frontend.chunks.wide_products import chunk_wide_products
 from braze.frontend.compat import internals, patches
 from braze.frontend.flex.expand import drop_block_lists
 from braze.frontend.fx.call_kinds import draws_random, is_foreign, kind
-from braze.frontend.fx.marks import EXPOSED
+from braze.frontend.fx.marks import EXPOSED, UNSAVED_IN_EAGER
 from braze.frontend.fx.traced import examples, is_forward, storage
 from braze.frontend.importer.rules import RULES
 from braze.frontend.importer.rules.signals.convolution import rename_small_convolutions
@@ -55,6 +55,12 @@ def _save_copies_of_mutated_inputs(forward: Graph, backward: Graph) -> None:
     # The backward graph may write the same input, and must then be given the real one.
     written = {node.name for node in internals.mutated_inputs(backward)}
     aliases.save_copies(forward, internals.mutated_inputs(forward), but=written)
+
+
+def _save_copies_of_results(forward: Graph, own: int) -> None:
+    returned = set(map(storage, examples(cast(Any, forward.output_node().args[0])[:own])))
+    marked = (node for node in forward.nodes if UNSAVED_IN_EAGER in node.meta)
+    aliases.save_copies(forward, [node for node in marked if storage(node.meta["val"]) in returned])
 
 
 def _mark_exposed(forward: Graph, backward: Graph) -> None:
@@ -100,5 +106,6 @@ def partition(options: Options, joint: GraphModule, inputs: Any, **settings: Any
     internals.describe_outputs(forward.graph, joint.graph, settings["num_fwd_outputs"])
     order_compared_sums(forward.graph, backward.graph, ties)
     _save_copies_of_mutated_inputs(forward.graph, backward.graph)
+    _save_copies_of_results(forward.graph, settings["num_fwd_outputs"])
     _mark_exposed(forward.graph, backward.graph)
     return forward, backward

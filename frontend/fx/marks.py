@@ -7,3 +7,5 @@ ORDERED = "braze_ordered"
 EXPOSED = "braze_exposed"
 # Asks for the library's product, and says why.
 CALLED = "braze_called"
+# Marks a result that the backward graph needs and eager's does not, so that its caller is free to change it.
+UNSAVED_IN_EAGER = "braze_unsaved_in_eager"
