@@ -97,3 +97,17 @@ def test_autotune_keeps_the_data_and_remembers_the_winner(stand_in):
     assert count > 2 and stand_in.launches[-1][0] is winner and (x == 2).all()
     Executor(DOUBLE_IN_PLACE, "cpu", {"autotune": True})(x)
     assert len(trials) == count and stand_in.launches[-1][0].ttir == winner.ttir and (x == 4).all()
+
+
+@pytest.mark.parametrize(("programs", "share"), [(32, 1), (132, 1), (133, 2), (256, 2), (528, 4)])
+def test_early_programs_that_live_in_shared_memory_spread_evenly(monkeypatch, programs, share):
+    monkeypatch.setattr(driver, "_attribute", lambda name, device: 132)
+    monkeypatch.setattr(driver, "shared_memory_limit", lambda device: 227 << 10)
+    monkeypatch.setattr(driver, "_starts_early", lambda binary: bool(binary.ptx))
+
+    def asked(own, early):
+        return driver._shared_bytes(Binary("k", 4, own, "early" * early, b""), 0)(programs)
+
+    # An H100's processor has 228 KiB, and keeps one for each program.
+    assert (228 << 10) // (asked(20 << 10, True) + 1024) == share
+    assert (asked(20 << 10, False), asked(64, True), asked(200 << 10, True)) == (20 << 10, 64, 200 << 10)
