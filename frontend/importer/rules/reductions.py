@@ -164,7 +164,7 @@ def _distances_backward(b: Builder, grad: Tensor, x: Tensor, y: Tensor, order: f
 
 def _pairs_before(row: Tensor, rows: Size) -> Tensor:
     """In the upper triangle, read row by row."""
-    return row * (2 * rows - 1 - row) >> 1
+    return row * (-row + (2 * rows - 1)) >> 1
 
 
 @rule("_pdist_forward")
@@ -174,8 +174,8 @@ def _distances_within(b: Builder, x: Tensor, order: float = 2) -> Tensor:
         return b.constant(0, x.dtype)
     b.require_gpu_or_few(b.out.numel * x.shape[1])
     # Counted from the end, each row has one more pair than the row before.
-    later = ((b.out.numel - 1 - pair).to(DType.F64) * 2 + 0.25).apply("sqrt") - 0.5
-    first = rows - 2 - later.to(DType.I64)
+    later = ((-pair + (b.out.numel - 1)).to(DType.F64) * 2 + 0.25).apply("sqrt") - 0.5
+    first = -later.to(DType.I64) + (rows - 2)
     second = pair - _pairs_before(first, rows) + first + 1
     return vector_norm(b, take_along(b, x, 0, first) - take_along(b, x, 0, second), order, -1)
 

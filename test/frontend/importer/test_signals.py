@@ -107,6 +107,12 @@ def test_sampling_and_its_gradients(device, mode, padding):
 
 
 @sweep
+def test_distances_within_a_set_of_any_size(device):
+    first, second = torch.randn(6, 4, device=device), torch.randn(9, 7, device=device)
+    check(lambda x: F.pdist(x, 1.5), first, then=[(second,)], grad=True, dynamic=True, **CLOSE)
+
+
+@sweep
 def test_exponents_at_the_ends_of_the_range(device):
     x = torch.tensor([1e-45, 3e38, -0.0, 1.5, INF, NAN, 1e-40], device=device)
     exponents = torch.tensor([270, -270, 5, -149, -500, 1, 3], device=device)
