@@ -14,7 +14,7 @@ from braze.frontend.attention.sdpa import write_out_attention
 from braze.frontend.autograd import aliases, transforms
 from braze.frontend.autograd.partition import partition
 from braze.frontend.chunks.wide_products import chunk_wide_products
-from braze.frontend.compat import aot_cache, aot_programs, artifacts, internals, overrides, patches
+from braze.frontend.compat import aot_cache, aot_files, aot_programs, artifacts, internals, overrides, patches
 from braze.frontend.compiled import CompiledGraph, cache_for
 from braze.frontend.fx.collectives import delay_waits
 from braze.frontend.fx.regions import inline_regions, separate_results
@@ -53,6 +53,7 @@ def backend(
     return transforms.guarded(graph, compiled, chosen)
 
 
+aot_files.trace_for(backend)
 patches.admit_dual_inputs(backend)
 patches.trace_frames_inside(without_collection, backend)
 

@@ -7,26 +7,17 @@ wrappers round them.
 import contextlib
 import dataclasses
 import sys
-import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, cast
+from typing import Any
 
 import torch
-from torch._dynamo.aot_compile_types import SerializableCallable
 from torch._functorch import config as functorch_config
 from torch._functorch._aot_autograd.aot_autograd_result import deserialize_bundled_cache_entry
-from torch._guards import TracingContext
 
 from braze.frontend.compat import patches
 
-__all__ = ["SerializableCallable"]
-
 # For logs, and for compiled autograd, which refuses an entry that lacks its graph.
 _UNSAVED = ("aot_joint_graph_str", "aot_forward_graph_str", "aot_backward_graph_str", "serialized_bw_module")
-
-# One for each graph that Braze has compiled ahead of time.
-_shape_envs: weakref.WeakSet[Any] = weakref.WeakSet()
-patches.drop_guards_on_code(_shape_envs)
 
 
 def is_ahead_of_time() -> bool:
@@ -40,7 +31,6 @@ def captured() -> Iterator[list[Any]]:
     if not patches.holds(patches.OWN_ENTRIES):
         raise NotImplementedError(f"Braze cannot save programs on torch {torch.__version__}, which it does not know")
     entries: list[Any] = []
-    _shape_envs.add(cast(Any, TracingContext.get().fake_mode).shape_env)
 
     def save(key: str, entry: Any, remote: bool) -> None:
         entries.append(dataclasses.replace(entry, **dict.fromkeys(_UNSAVED)))

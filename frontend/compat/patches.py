@@ -7,8 +7,7 @@ Where one of them differs, the patch is left out, and the comment above its list
 import contextlib
 import dataclasses
 import functools
-import inspect
-from collections.abc import Callable, Collection, Container, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -16,7 +15,6 @@ import torch
 from torch._C import DispatchKey
 from torch._functorch import config as functorch_config
 from torch._functorch import partitioners
-from torch._guards import TracingContext, tracing
 from torch._inductor import config as inductor_config
 from torch._ops import OpOverload
 from torch.autograd import forward_ad
@@ -53,13 +51,18 @@ GUARDED_BACKWARD = {
     "torch._functorch._aot_autograd.runtime_wrappers:_codegen_compiled_backward": "213cd735b54d",
     "torch._functorch._aot_autograd.runtime_wrappers:_codegen_backward_prologue": "42db67e859a9",
 }
-# Without it, a saved program for a GPU loads only beside the Triton that compiled it, and more slowly.
+# Without it, `aot_compile` checks no function, and refuses many models. `aot_files.py` applies it, and the next two.
+AHEAD_OF_TIME = {"torch._dynamo.aot_compile:aot_compile_fullgraph": "4d684b1a8732"}
+# Without it, a saved program loads only beside the Triton that compiled it, and runs only on as many threads.
 LOADING = {
     "torch._dynamo.aot_compile:AOTCompiledFunction.__post_init__": "29c5fda9c412",
     "torch._dynamo.package:SystemInfo.check_compatibility": "b057ca00b52e",
 }
-# Without it, `aot_compile` needs a `guard_filter_fn` for a model that keeps functions in its attributes.
-SAVED_GUARDS = {"torch._dynamo.convert_frame:GraphCaptureOutput.build_guards": "136b8c13dca3"}
+# Without it, only Braze's part of a file has a checksum.
+SEALED = {
+    "torch._dynamo.aot_compile:AOTCompiledFunction.serialize": "aefbdd4a359c",
+    "torch._dynamo.aot_compile:AOTCompiledFunction._deserialize_payload": "5459179eb50b",
+}
 # Without it, the garbage collector takes a tenth of Dynamo's time.
 FRAMES = {"torch._dynamo.convert_frame:ConvertFrameAssert.__call__": "081b7995ec37"}
 # Without it, a report shows no graph breaks or recompiles. `observers.py` applies it.
@@ -195,53 +198,3 @@ def admit_dual_inputs(backend: Callable[..., Any]) -> None:
         return usual(builder, value)
 
     VariableBuilder.wrap_tensor = wrap_tensor  # type: ignore[method-assign, assignment]
-
-
-def ease_loading(ours: type, surroundings: Callable[[], Any]) -> None:
-    """From now on, a program of this class needs no Triton, and torch rebuilds its guards inside `surroundings()`."""
-    if not holds(LOADING):
-        return
-    from torch._dynamo.aot_compile import AOTCompiledFunction
-
-    usual = AOTCompiledFunction.__post_init__
-
-    @functools.wraps(usual)
-    def post_init(function: Any) -> None:
-        artifacts = function._artifacts
-        if not isinstance(artifacts.compiled_fn, ours):
-            return usual(function)
-        # torch takes this to mean that it was made without.
-        artifacts.system_info = dataclasses.replace(artifacts.system_info, triton_version=(0, 0))
-        # On torch 2.11, a guard on an imported name, as `cond` leaves, can be read only while something is traced.
-        with surroundings(), tracing(TracingContext(None)):
-            return usual(function)
-
-    AOTCompiledFunction.__post_init__ = post_init  # type: ignore[method-assign, assignment]
-
-
-def drop_guards_on_code(ours: Container[Any]) -> None:
-    """From now on, `aot_compile` drops all guards on a function's identity, for graphs with a shape env among `ours`.
-
-    No file can hold one. torch's own filter means to drop them, but misses those of code objects and builtins.
-    """
-    if not holds(SAVED_GUARDS):
-        return
-    from torch._dynamo.convert_frame import GraphCaptureOutput
-
-    usual = GraphCaptureOutput.build_guards
-
-    def is_on_code(guard: Any) -> bool:
-        return "ID_MATCH" in guard.derived_guard_types and (inspect.iscode(guard.value) or callable(guard.value))
-
-    @functools.wraps(usual)
-    def build_guards(output: Any, code: Any, hooks: Any = None, *args: Any, **kwargs: Any) -> Any:
-        theirs: Any = getattr(hooks, "guard_filter_fn", None)
-
-        def keeps(guards: Any) -> list[bool]:
-            return [kept and not is_on_code(guard) for kept, guard in zip(theirs(guards), guards, strict=True)]
-
-        if getattr(theirs, "__module__", None) == "torch._dynamo.aot_compile" and output.output_graph.shape_env in ours:
-            hooks = dataclasses.replace(hooks, guard_filter_fn=keeps)
-        return usual(output, code, hooks, *args, **kwargs)
-
-    GraphCaptureOutput.build_guards = build_guards  # type: ignore[method-assign, assignment]

@@ -14,7 +14,7 @@ from torch.fx import Graph, GraphModule
 
 from braze.dialects.graph import Function, Module
 from braze.frontend.autograd import transforms
-from braze.frontend.compat import aot_programs, patches, wrappers
+from braze.frontend.compat import aot_files, aot_programs, wrappers
 from braze.frontend.compiled import CompiledGraph
 from braze.frontend.progress import without_collection
 from braze.frontend.saved import container, pickling
@@ -25,7 +25,7 @@ from braze.runtime.devices.placement import Machine
 from braze.runtime.options import Options
 
 
-class SavedProgram(aot_programs.SerializableCallable):
+class SavedProgram(aot_files.Saveable):
     """Files name this class and its module, so both must stay where they are."""
 
     def __init__(
@@ -63,6 +63,7 @@ class SavedProgram(aot_programs.SerializableCallable):
             "device": device,
             "simulate": simulate,
             "target": _target(device, simulate),
+            "names": dict(program.names),
         }
         return container.pack(header, body)
 
@@ -79,10 +80,13 @@ class SavedProgram(aot_programs.SerializableCallable):
                 loaded = pickling.loads(entry, graphs)
             except Exception as error:
                 raise LoadError(str(error) + " (another release of Braze saved it)" * (not same_source)) from error
-            return cls(aot_programs.callable_of(loaded), entry, graphs, bundle, Options(**saved[0]["options"]))
+            program = cls(aot_programs.callable_of(loaded), entry, graphs, bundle, Options(**saved[0]["options"]))
+        program.names = header["names"]
+        return program
 
 
-patches.ease_loading(SavedProgram, without_collection)
+aot_files.ease_loading(without_collection)
+aot_files.seal_files(container.seal)
 
 
 @contextlib.contextmanager

@@ -1,8 +1,8 @@
 """Programs from `aot_compile`: a file runs without tracing or compiling, and never runs wrongly."""
 
+import enum
 import io
 import os
-import pickle
 import subprocess
 import sys
 from collections import Counter
@@ -153,14 +153,46 @@ def test_a_file_that_cannot_run_here_is_refused_with_the_reason(small, monkeypat
 
 
 def test_a_damaged_file_is_refused(small):
+    def flipped(data, at):
+        return data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :]
+
     data = saved(small[0])
-    at = data.index(b"braze program")
-    for place, reason in [(at + 3, "is damaged"), (at + 500, "checksum fails")]:
+    # In torch's part, and in Braze's.
+    for at in (300, data.index(b"braze program") + 500, len(data) - 5):
+        with pytest.raises(container.LoadError, match="damaged, since its checksum fails"):
+            load(flipped(data, at))
+        with pytest.raises(container.LoadError, match=f"truncated: it has {at:,} of its {len(data):,} bytes"):
+            load(data[:at])
+    for at, reason in [(3, "is damaged"), (99, "checksum fails")]:
         with pytest.raises(container.LoadError, match=reason):
-            load(data[:place] + bytes([data[place] ^ 1]) + data[place + 1 :])
-    for length in (40, at + 500, len(data) - 5):
-        with pytest.raises(pickle.UnpicklingError, match="truncated"):
-            load(data[:length])
+            container.unpack(flipped(container.pack({}, b"body"), at))
+
+
+def test_a_file_runs_on_another_number_of_threads(small):
+    data, usual = saved(small[0]), torch.get_num_threads()
+    torch.set_num_threads(usual + 1)
+    try:
+        compare(row_loss, load(data), small[1])
+    finally:
+        torch.set_num_threads(usual)
+
+
+class Sign(enum.Enum):
+    PLUS, MINUS = 1, -1
+
+
+def test_other_functions_and_constants_are_refused(device):
+    def f(x, first, second, third, sign, eps):
+        return F.layer_norm(third(second(first(x))), x.shape, eps=eps) + (1 if sign is Sign.PLUS else -1)
+
+    # Under `dynamic`, Dynamo must start again once it finds that `eps` cannot vary.
+    args = [torch.randn(4, device=device), F.gelu, F.silu, lambda x: x.sin(), Sign.PLUS, 0.5]
+    program = ahead(f, *args, dynamic=True)
+    for each in (program, load(saved(program))):
+        compare(f, each, args)
+        for at, other in enumerate([torch.tanh, F.relu, lambda x: x.cos(), Sign.MINUS, 0.25], 1):
+            with pytest.raises(RuntimeError, match="compiled for" if at < 5 else "0.5"):
+                each(*args[:at], other, *args[at + 1 :])
 
 
 def test_inputs_are_checked_even_without_guards(small):
