@@ -40,10 +40,6 @@ FRONTEND = digest(
 _PLAIN = (torch.Tensor, torch.nn.Parameter, FakeTensor)
 
 
-def _modules(graph: GraphModule) -> list[GraphModule]:
-    return [module for module in graph.modules() if isinstance(module, GraphModule)]
-
-
 def _hides_something(module: GraphModule, node: Node) -> bool:
     """Whether tracing the node depends on what a key only names: a user's Python code, or a constant's values."""
     target, example = node.target, node.meta.get("example_value")
@@ -73,7 +69,7 @@ def obstacle(graph: GraphModule, inputs: Sequence[Any]) -> str | None:
     storages = list(map(internals.storage_of, _dense(inputs)))
     if len(set(storages)) < len(storages):
         return "inputs share memory"
-    for module in _modules(graph):
+    for module in internals.graph_modules(graph):
         for node in module.graph.nodes:
             if _hides_something(module, node):
                 return f"no key can cover {node.name}: a custom op, a subclass, a constant or a float that varies"
@@ -123,8 +119,9 @@ def _parts(graph: GraphModule, inputs: Sequence[Any], options: Options) -> dict[
     gpus = sorted({x.device.index for x in inputs if isinstance(x, torch.Tensor) and x.is_cuda})
     models = [torch.cuda.get_device_name(gpu) for gpu in gpus]
     libraries = (torch.backends.cudnn.version(), torch.cuda.current_device()) if gpus else None
+    modules = internals.graph_modules(graph)
     # Errors name the user's lines.
-    lines = [node.meta.get("stack_trace") for module in _modules(graph) for node in module.graph.nodes]
+    lines = [node.meta.get("stack_trace") for module in modules for node in module.graph.nodes]
     # torch's key leaves out where each input lies in its storage, which `as_strided` can see.
     places = [(x.storage_offset(), internals.fills_storage(x)) for x in _dense(inputs)]
     traced = [node.meta.get("example_value") for node in graph.graph.find_nodes(op="placeholder")]
@@ -134,7 +131,7 @@ def _parts(graph: GraphModule, inputs: Sequence[Any], options: Options) -> dict[
         "autocast, attention or other settings": (_settings(), torch.compiler.config.cache_key_tag),
         "the device": (models, libraries),
         "the source lines": lines,
-        "the graph": [[str(getattr(n.target, "__name__", n.target)) for n in m.graph.nodes] for m in _modules(graph)],
+        "the graph": [[str(getattr(n.target, "__name__", n.target)) for n in module.graph.nodes] for module in modules],
         "the inputs' types": ([(x.dtype, x.shape, x.stride(), x.requires_grad) for x in _dense(traced)], places),
         "what is known of the sizes": _known_of_sizes(),
     }

@@ -247,3 +247,8 @@ def boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
     """Tell AOTAutograd that `function` takes one list, which it may clear."""
     vars(function)["_boxed_call"] = True
     return function
+
+
+def graph_modules(graph: torch.fx.GraphModule) -> list[torch.fx.GraphModule]:
+    """It, and all the subgraphs that it holds."""
+    return [module for module in graph.modules() if isinstance(module, torch.fx.GraphModule)]

@@ -12,6 +12,7 @@ import torch
 from torch._guards import TracingContext
 
 from braze.frontend.compat import patches
+from braze.runtime.compat import torch_adapter
 
 
 class Watcher(Protocol):
@@ -81,7 +82,7 @@ class Event(NamedTuple):
     bytes: int
 
 
-def events_of(profile: torch.profiler.profile) -> Iterator[Event]:
+def _events_of(profile: torch.profiler.profile) -> Iterator[Event]:
     """In no order. The public list takes seconds to build for a large model."""
     results: Any = profile.profiler
     for event in results.kineto_results.events():
@@ -93,9 +94,11 @@ def events_of(profile: torch.profiler.profile) -> Iterator[Event]:
 
 def profiled(run: Callable[[], object], memory: bool = False) -> list[Event]:
     """By their starts. `run` must wait for its own work on a GPU."""
+    if torch_adapter.is_profiling():
+        raise RuntimeError("Braze measures with torch's profiler, so it cannot do so while that is running")
     kinds = torch.profiler.ProfilerActivity
     activities = [kinds.CPU, kinds.CUDA] if torch.cuda.is_initialized() else [kinds.CPU]
     warnings.filterwarnings("ignore", ".*Profiler clears events at the end of each cycle")
     with torch.profiler.profile(activities=activities, profile_memory=memory) as profile:
         run()
-    return sorted(events_of(profile), key=lambda event: (event.start, -event.end))
+    return sorted(_events_of(profile), key=lambda event: (event.start, -event.end))

@@ -15,10 +15,6 @@ from braze.frontend.fx.control import REGION
 from braze.frontend.fx.traced import storage
 
 
-def _modules(graph: GraphModule) -> list[GraphModule]:
-    return [module for module in graph.modules() if isinstance(module, GraphModule)]
-
-
 def _calls(module: GraphModule) -> list[tuple[Node, GraphModule]]:
     calls = module.graph.find_nodes(op="call_function", target=REGION)
     return [(call, operator.attrgetter(call.args[0].target)(module)) for call in calls]
@@ -32,7 +28,7 @@ def _may_write_operands(region: GraphModule) -> bool:
 
 def _has_varying_floats(region: GraphModule) -> bool:
     """As under `dynamic=True`. Inside a region, AOTAutograd knows no value for them, and raises if an op needs one."""
-    nodes = (node for module in _modules(region) for node in module.graph.nodes)
+    nodes = (node for module in internals.graph_modules(region) for node in module.graph.nodes)
     return any(isinstance(node.meta.get("example_value"), torch.SymFloat) for node in nodes)
 
 
@@ -41,7 +37,7 @@ def inline_regions(graph: GraphModule) -> None:
 
     In the caller, such a write stays in place, and is part of what a CUDA graph replays.
     """
-    modules = _modules(graph)
+    modules = internals.graph_modules(graph)
     counts = Counter(region for module in modules for _, region in _calls(module))
     inlined = {r for r, count in counts.items() if count == 1 or _may_write_operands(r) or _has_varying_floats(r)}
     for module in reversed(modules):

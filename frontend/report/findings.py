@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from braze.frontend.fx.locations import place
 from braze.frontend.report.compiles import Compile
-from braze.frontend.report.graph import GraphReport
+from braze.frontend.report.graph import GraphReport, kind_and_name
 from braze.frontend.report.step import Share, StepTime
 
 # Of each kind.
@@ -69,7 +69,7 @@ def recompiles(compiles: Sequence[Compile]) -> list[Finding]:
 
 def _fallbacks(graphs: Sequence[GraphReport]) -> list[Finding]:
     calls = (op for graph in graphs for op in graph.executor.module.main.ops if op.attrs.get("kind") == "fallback")
-    names = Counter((op.attrs["target"].removeprefix("object.").removesuffix(".default"), op.loc[:2]) for op in calls)
+    names = Counter((kind_and_name(op)[1], op.loc[:2]) for op in calls)
     return [
         Finding(f"{name} falls back to ATen", place(file, line), FALLBACK, REWRITE)
         for (name, (file, line)), _ in names.most_common()
@@ -95,9 +95,8 @@ def _loss(part: Share, step: StepTime, broken: bool) -> Finding | None:
             return Finding(f"The host {cost}", "", cause, "Compile the step as fewer graphs, or give it more work.")
     if not part.floor_us or part.us < NEAR * part.floor_us:
         return None
-    cause = (
-        f"That is {part.us / part.floor_us:,.1f} times what its bytes and its arithmetic need, in {part.calls} calls."
-    )
+    calls = f", in {part.calls} calls" * (part.calls > 1)
+    cause = f"That is {part.us / part.floor_us:,.1f} times its floor{calls}."
     remedy = 'Try the option "autotune".' if part.kind == "kernel" else ""
     return Finding(
         f"The {'library call' if part.kind == 'library' else 'kernel'} {part.name} {cost}", part.place, cause, remedy

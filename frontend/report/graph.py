@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from braze.dialects.graph import Location, Module, Op, walk
 from braze.dialects.ops.host import type_of
 from braze.dialects.types import TensorType
 from braze.frontend.report.compiles import Compile
@@ -12,6 +13,18 @@ from braze.runtime.executor import Executor
 from braze.runtime.kernels.timing import Timing
 
 MOST_SHAPES = 8
+
+
+def kind_and_name(step: Op) -> tuple[str, str]:
+    """Of a launch or a call of the host program."""
+    if step.name == "host.launch":
+        return "kernel", step.attrs["kernel"]
+    return step.attrs["kind"], step.attrs["target"].removeprefix("object.").removesuffix(".default")
+
+
+def places_inside(step: Op, module: Module) -> list[Location]:
+    """Those of a kernel's ops."""
+    return [op.loc for op in walk(module.kernels[step.attrs["kernel"]].ops)] if step.name == "host.launch" else []
 
 
 def _tally(names: Sequence[str]) -> str:

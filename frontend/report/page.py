@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import jinja2
 
-from braze.dialects.graph import Location, walk
+from braze.dialects.graph import Location
 from braze.dialects.mlir.text import without_locations
 from braze.dialects.ops.host import stream_of
 from braze.frontend.report import Report, changes, folding, lifetimes
-from braze.frontend.report.graph import GraphReport
+from braze.frontend.report.graph import GraphReport, kind_and_name, places_inside
 from braze.runtime.devices.interface import CompiledKernel
 from braze.runtime.kernels.timing import Timing
 from braze.runtime.marked import is_shown
@@ -45,11 +45,8 @@ def _steps(graph: GraphReport, prefix: str) -> list[ListedStep]:
     places: dict[tuple[str, str], list[Location]] = defaultdict(list)
     streams: dict[tuple[str, str], Counter[int]] = defaultdict(Counter)
     for op in filter(is_shown, module.main.ops):
-        if op.name == "host.launch":
-            key, inside = ("kernel", op.attrs["kernel"]), module.kernels[op.attrs["kernel"]].ops
-        else:
-            key, inside = (op.attrs["kind"], op.attrs["target"].removeprefix("object.").removesuffix(".default")), []
-        places[key] += [op.loc, *(step.loc for step in walk(inside if key not in streams else []))]
+        key = kind_and_name(op)
+        places[key] += [op.loc, *(places_inside(op, module) if key not in streams else [])]
         streams[key][stream_of(op)] += 1
     return [
         ListedStep(

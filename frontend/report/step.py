@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 
-from braze.dialects.graph import Op, walk
+from braze.dialects.graph import Op
 from braze.frontend.compat import observers
 from braze.frontend.fx import locations
-from braze.frontend.report.timeline import Attribution, MarkedRun, Uncompiled
+from braze.frontend.report.graph import kind_and_name, places_inside
+from braze.frontend.report.timeline import Attribution, MarkedRun, Uncompiled, Unmarked
 from braze.runtime.executor import Executor
 
 KINDS = ("kernel", "library", "fallback", "not compiled", "host")
@@ -101,14 +102,12 @@ def _share(owner: Any, calls: int) -> Share:
     """With its floor, and without its time."""
     if isinstance(owner, Uncompiled):
         return Share("not compiled", owner.op, owner.file, owner.line, calls)
+    if isinstance(owner, Unmarked):
+        return Share("library", owner.name)
     site, sizes = owner
     op, floor_us = site.op, site.executor.floor_us(site.op, dict(zip(site.symbols, sizes, strict=True)))
-    if op.name == "host.launch":
-        kind, name, inside = "kernel", op.attrs["kernel"], site.executor.module.kernels[op.attrs["kernel"]].ops
-    else:
-        kind, name, inside = op.attrs["kind"], op.attrs["target"].removeprefix("object.").removesuffix(".default"), []
-    loc = next((step.loc for step in (op, *walk(inside)) if step.loc.file), op.loc)
-    return Share(kind, name, loc.file, loc.line, calls, floor_us=floor_us * calls)
+    loc = next((loc for loc in (op.loc, *places_inside(op, site.executor.module)) if loc.file), op.loc)
+    return Share(*kind_and_name(op), loc.file, loc.line, calls, floor_us=floor_us * calls)
 
 
 def measure(step: Callable[[], object], repeats: int) -> StepTime:
@@ -117,12 +116,16 @@ def measure(step: Callable[[], object], repeats: int) -> StepTime:
     timeline = MarkedRun()
     events = timeline.record(lambda: finished(step, repeats))
     found, on_gpu = Attribution(timeline.labels, events), any(event.on_gpu for event in events)
+    executors = {site.executor for site, _ in timeline.calls}
+    if not on_gpu and any(executor.device.type == "cuda" for executor in executors):
+        raise RuntimeError("torch's profiler saw no work on the GPU: it needs CUPTI, which no other tool may hold")
+    calls = found.calls + timeline.calls
     spent = found.on_gpu(observers.profiled(lambda: finished(step, repeats))) if on_gpu else found.on_cpu()
     # Profiling slows small parts a little, so they can come to more than the whole.
     scale = min(1 / repeats, total / (sum(spent.values()) or 1))
     sums: dict[Hashable, list[Share]] = defaultdict(list)
     for owner, us in spent.items():
-        share = dataclasses.replace(_share(owner, found.calls[owner]), us=us)
+        share = dataclasses.replace(_share(owner, calls[owner]), us=us)
         sums[share.kind, share.name, share.file, share.line].append(share)
     parts = [
         dataclasses.replace(
@@ -135,8 +138,5 @@ def measure(step: Callable[[], object], repeats: int) -> StepTime:
     ]
     waiting = "the GPU waits for Python" if on_gpu else "Python, guards and allocation"
     parts.append(Share("host", waiting, us=max(0.0, total - sum(part.us for part in parts))))
-    executors = {
-        owner[0].executor for owner in found.calls if isinstance(owner, tuple) and isinstance(owner[0], StepSite)
-    }
     reasons = sorted({executor.not_replayed for executor in executors if executor.not_replayed and on_gpu})
     return StepTime(total, sorted(parts, key=lambda part: -part.us), on_gpu, reasons)

@@ -6,10 +6,11 @@ On a GPU it then runs as usual, replays included, and each kernel's time there g
 
 import bisect
 import contextlib
+import re
 import sys
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from braze.frontend.compat import observers
@@ -18,6 +19,8 @@ from braze.frontend.fx.locations import is_users
 from braze.runtime.compat import torch_adapter
 
 MARK = "braze::mark"
+# Ops are numbered apart from these, so one such as `custom::op` may have the same link.
+_CUDA_CALL = re.compile(r"cu(da)?[A-Z]\w*")
 _DERIVATIVE = "autograd::engine::evaluate_function"
 
 
@@ -27,6 +30,12 @@ class Uncompiled(NamedTuple):
     file: str = ""
     line: int = 0
     op: str = ""
+
+
+class Unmarked(NamedTuple):
+    """Work on a GPU that the marked run did not launch, such as a replay's copies."""
+
+    name: str
 
 
 class Markable(Protocol):
@@ -41,11 +50,13 @@ graphs: weakref.WeakSet[Markable] = weakref.WeakSet()
 class MarkedRun:
     """`labels` has what began at each mark: a step with its sizes, a line, or `None` for a graph's own bookkeeping.
 
-    One serves all threads, since the caller waits while autograd's thread runs.
+    `calls` counts each step once, though it has a mark again after each graph that it calls. One serves all threads,
+    since the caller waits while autograd's thread runs.
     """
 
     def __init__(self) -> None:
         self.labels: list[Hashable] = []
+        self.calls = Counter[Any]()
         self._open: list[Hashable] = [Uncompiled()]
 
     def _mark(self) -> None:
@@ -55,6 +66,8 @@ class MarkedRun:
 
     def begin(self, step: Any, sizes: tuple[int, ...] = ()) -> None:
         self._open.append(step and (step, sizes))
+        if step:
+            self.calls[step, sizes] += 1
         self._mark()
 
     def end(self) -> None:
@@ -75,6 +88,7 @@ class MarkedRun:
         def traced() -> None:
             before = sys.gettrace()
             self.labels.clear()
+            self.calls.clear()
             self._mark()
             sys.settrace(self._trace)
             try:
@@ -104,7 +118,7 @@ def _around(events: Sequence[Event], moment: int) -> Event | None:
 
 
 class Attribution:
-    """What a marked run tells."""
+    """What a marked run tells. `calls` counts the ops that were not compiled."""
 
     def __init__(self, labels: Sequence[Hashable], events: Sequence[Event]) -> None:
         self._labels, self._events = labels, events
@@ -114,8 +128,8 @@ class Attribution:
         self._ops, self._derivatives = _outermost(events, "aten::"), _outermost(events, _DERIVATIVE)
         forward = (op for op in self._ops if op.number >= 0 and not _around(self._derivatives, op.start))
         self._makers = {op.number: self._label(op.start) for op in forward}
-        self.calls = Counter(label for label in labels if label and not isinstance(label, Uncompiled))
-        self.calls.update(owner for op in self._ops if isinstance(owner := self._owner(op.start), Uncompiled))
+        owners = (self._owner(op.start) for op in self._ops)
+        self.calls = Counter[Hashable](owner for owner in owners if isinstance(owner, Uncompiled))
 
     def _label(self, moment: int) -> Hashable:
         return self._labels[max(bisect.bisect(self._marks, moment, key=lambda mark: mark.start) - 1, 0)]
@@ -142,20 +156,21 @@ class Attribution:
 
     def on_gpu(self, usual: Sequence[Event]) -> dict[Hashable, float]:
         """Microseconds of the usual run, whose events these are."""
-        launches = {event.link: event.start for event in self._events if not event.on_gpu and event.name[:2] == "cu"}
+        calls = (event for event in self._events if _CUDA_CALL.fullmatch(event.name) and not event.on_gpu)
+        launches = {call.link: call.start for call in calls}
         shares: dict[str, dict[Hashable, float]] = defaultdict(lambda: defaultdict(float))
         for event in (event for event in self._events if event.on_gpu):
             owner = self._owner(launches[event.link]) if event.link in launches else None
-            shares[event.name][owner or Uncompiled(op=event.name)] += max(event.end - event.start, 1)
+            shares[event.name][owner or Unmarked(event.name)] += max(event.end - event.start, 1)
         spent: dict[Hashable, float] = defaultdict(float)
-        for name, us in busy_us(usual):
-            owners = shares.get(name) or {Uncompiled(op=name): 1}
+        for name, us in _busy_us(usual).items():
+            owners = shares.get(name) or {Unmarked(name): 1}
             for owner, share in owners.items():
                 spent[owner] += us * share / sum(owners.values())
         return spent
 
 
-def busy_us(events: Sequence[Event]) -> Iterator[tuple[str, float]]:
+def _busy_us(events: Sequence[Event]) -> dict[str, float]:
     """The GPU's time by the name of its work. What runs at once shares the time equally."""
     work = [event for event in events if event.on_gpu]
     edges = sorted([(e.start, 1, e.name) for e in work] + [(e.end, -1, e.name) for e in work])
@@ -165,4 +180,4 @@ def busy_us(events: Sequence[Event]) -> Iterator[tuple[str, float]]:
             spent[other] += (moment - last) / 1e3 * count / active.total()
         running[name] += change
         last = moment
-    return iter(spent.items())
+    return spent

@@ -262,7 +262,7 @@ def _roll_all(module: GraphModule) -> None:
 
 
 def replace_recurrences(graph: GraphModule) -> None:
-    modules = [each for each in graph.modules() if isinstance(each, GraphModule)]
+    modules = internals.graph_modules(graph)
     names = {name_of(node) for module in modules for node in module.graph.nodes}
     # Inside a transform of `torch.func`, tensors are not what they seem.
     for module in modules if not any("increment_nesting" in name or "dual_level" in name for name in names) else ():

@@ -67,7 +67,7 @@ def _written_expansions(module: GraphModule) -> set[Node]:
 
 def replace_written_expansions(graph: GraphModule) -> None:
     """In Dynamo's graph. One that only adds dimensions of size 1 becomes an index, which torch carries back exactly."""
-    for module in [each for each in graph.modules() if isinstance(each, GraphModule)]:
+    for module in internals.graph_modules(graph):
         for node in _written_expansions(module):
             base, view = node.all_input_nodes[0], node.meta["example_value"]
             reshaped = any(name_of(other) in RESHAPES for other in module.graph.nodes)

@@ -113,9 +113,9 @@ def _ranges(node: Node, eager: Mapping[Node, Any]) -> str:
     def describe(x: Any) -> str:
         if isinstance(x, torch.Tensor) and x.layout == torch.strided and x.numel() and not x.is_complex():
             return f"{list(x.shape)} from {x.double().min():.4g} to {x.double().max():.4g}"
-        return "a tensor" if isinstance(x, torch.Tensor) else repr(x)
+        return "a tensor" if isinstance(x, torch.Tensor | Node) else repr(x)
 
-    operands = map_arg(node.args, lambda operand: eager.get(operand, "unknown"))
+    operands = map_arg(node.args, lambda operand: eager.get(operand, operand))
     return "; ".join(map(describe, internals.tree_leaves(operands)))
 
 

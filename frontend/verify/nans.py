@@ -1,10 +1,11 @@
 """Finds the op at which a NaN or an infinity began.
 
 That is an op whose result is worse than all its operands: an infinity from finite numbers, or a NaN from anything else.
-One that is masked away inside the graph, as many formulas of gradients intend, is let pass.
+One that is masked away inside the graph, as many formulas of gradients intend, is let pass. An elementwise op is
+judged element by element, so that a mask of infinities neither hides an overflow nor takes its blame.
 """
 
-import math
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,11 @@ from torch.fx import Node
 from braze.dialects.ops.callees import callee
 from braze.frontend.compat import internals
 
+aten = torch.ops.aten
+
 FINITE, INFINITY, NAN = range(3)
+# Elementwise, though torch does not tag them so.
+_COPIES = (aten._to_copy.default, aten.masked_fill.Tensor)
 
 
 class Taint(NamedTuple):
@@ -23,15 +28,35 @@ class Taint(NamedTuple):
     origin: Node | None = None
 
 
-def _level(value: Any) -> int:
-    if isinstance(value, float):
-        return NAN if math.isnan(value) else INFINITY if math.isinf(value) else FINITE
-    if not isinstance(value, torch.Tensor) or value.layout != torch.strided or value.is_nested:
-        return FINITE
-    if not (value.is_floating_point() or value.is_complex()):
-        return FINITE
+def _levels(value: Any) -> torch.Tensor:
+    """Of each element."""
+    value = torch.tensor(value, dtype=torch.float64) if isinstance(value, float) else value
+    is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested
+    if not is_dense or not (value.is_floating_point() or value.is_complex()):
+        return torch.tensor(FINITE)
     value = value.float() if value.element_size() == 1 else value
-    return FINITE if value.isfinite().all() else NAN if value.isnan().any() else INFINITY
+    levels: torch.Tensor = (~value.isfinite()).to(torch.int8) + value.isnan()
+    return levels
+
+
+def _worst(levels: torch.Tensor) -> int:
+    return int(levels.max()) if levels.numel() else FINITE
+
+
+def _reaching(node: Node, values: dict[Node, Any]) -> list[torch.Tensor] | None:
+    """Of an elementwise op, each operand's levels wherever it is used for a result that is not finite."""
+    is_elementwise = torch.Tag.pointwise in getattr(node.target, "tags", ()) or node.target in _COPIES
+    if not is_elementwise or not all(operand in values for operand in node.all_input_nodes):
+        return None
+    operands = internals.tree_leaves((node.args, node.kwargs))
+    given = [values[x] if isinstance(x, Node) else x for x in operands]
+    bad = _levels(values[node]) != FINITE
+    uses = [bad] * len(operands)
+    if node.target is aten.where.self:
+        uses[1:] = bad & given[0], bad & ~given[0]
+    elif node.target in (aten.masked_fill.Scalar, aten.masked_fill.Tensor):
+        uses[::2] = bad & ~given[1], bad & given[1]
+    return [_levels(value).to(bad.device) * used for value, used in zip(given, uses, strict=True)]
 
 
 def _maker(node: Node) -> Node:
@@ -45,24 +70,33 @@ def _may_hold_anything(node: Node) -> bool:
     return known.is_unspecified or (known.is_attention and not known.is_gradient and node.args[1:] != (0,))
 
 
+def _gravest(taints: list[Taint]) -> Taint:
+    bad = (taint for taint in taints if taint.level != FINITE)
+    return max(bad, key=lambda taint: (taint.level, taint.origin is not None), default=Taint())
+
+
 class Taints:
     def __init__(self) -> None:
         self._of: dict[Node, Taint] = {}
 
     def add(self, node: Node, values: dict[Node, Any]) -> None:
         """In the graph's order. A node with no value is taken to pass on the worst of its operands."""
-        constants = (Taint(_level(leaf)) for leaf in internals.tree_leaves((node.args, node.kwargs)))
-        given = [*(self._of[operand] for operand in node.all_input_nodes), *constants]
-        worst = max(given, key=lambda taint: (taint.level, taint.origin is not None), default=Taint())
+        operands = internals.tree_leaves((node.args, node.kwargs))
+        given = [self._of[x] if isinstance(x, Node) else Taint(_worst(_levels(x))) for x in operands]
         if node not in values or isinstance(values[node], list | tuple):
-            self._of[node] = worst
-        elif node.op == "call_function" and _may_hold_anything(node):
+            self._of[node] = _gravest(given)
+        elif node.op != "call_function":
+            self._of[node] = Taint(_worst(_levels(values[node])))
+        elif _may_hold_anything(node) or (level := _worst(levels := _levels(values[node]))) == FINITE:
             self._of[node] = Taint()
-        elif (level := _level(values[node])) <= worst.level:
-            self._of[node] = Taint(level, worst.origin if level else None)
         else:
+            is_new = level > _gravest(given).level
+            if reaching := _reaching(node, values):
+                given = [taint._replace(level=_worst(seen)) for taint, seen in zip(given, reaching, strict=True)]
+                is_new = bool((levels > functools.reduce(torch.maximum, reaching)).any())
             # An infinity of the graph's own that turns into a NaN is still the cause.
-            self._of[node] = Taint(level, (worst.origin or _maker(node)) if node.op == "call_function" else None)
+            origin = _gravest(given).origin
+            self._of[node] = Taint(level, origin or (_maker(node) if is_new else None))
 
     def first(self) -> tuple[Node, str] | None:
         """The earliest op whose NaN or infinity leaves the graph, and which of the two it made."""

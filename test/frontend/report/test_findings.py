@@ -11,7 +11,7 @@ from support import compile_afresh
 import braze
 from braze.frontend.compat.observers import Event
 from braze.frontend.report import folding
-from braze.frontend.report.timeline import MARK, Attribution, Uncompiled
+from braze.frontend.report.timeline import MARK, Attribution, Uncompiled, Unmarked
 
 SCREEN = 24
 
@@ -86,9 +86,23 @@ def test_a_gpus_time_goes_to_whoever_launched_the_work():
     line, step = Uncompiled("f.py", 3), ("step", ())
     marked = [event(MARK, 0, 1), event("aten::mm", 2, 6), event("cudaLaunchKernel", 3, 4, link=7), event(MARK, 7, 8)]
     marked += [event("cuLaunchKernel", 9, 10, link=8), event("gemm", 11, 12, True, 7), event("gemm", 12, 15, True, 8)]
+    # An op's number is no launch's.
+    marked.append(event("custom::op", 16, 17, link=7))
     # In the usual run the two overlap, so together they take 8 and not 12.
-    usual = [event("gemm", 0, 6, True), event("gemm", 2, 8, True)]
-    assert Attribution([line, step], marked).on_gpu(usual) == {line._replace(op="aten.mm"): 2, step: 6}
+    usual = [event("gemm", 0, 6, True), event("gemm", 2, 8, True), event("memcpy", 9, 10, True)]
+    spent = Attribution([line, step], marked).on_gpu(usual)
+    assert spent == {line._replace(op="aten.mm"): 2, step: 6, Unmarked("memcpy"): 1}
+
+
+@pytest.mark.sweep
+def test_a_call_of_a_region_counts_once(device):
+    layer, x = torch.compiler.nested_compile_region(lambda x: x.sin()), torch.ones(4, device=device)
+    compiled = compile_afresh(lambda x: layer(layer(layer(x))))
+    with braze.explain() as report:
+        parts = report.measure(lambda: compiled(x), 1).parts
+    assert {part.calls for part in parts if part.kind != "host"} == {3}
+    with torch.profiler.profile(), pytest.raises(RuntimeError, match="while that is running"):
+        report.measure(lambda: compiled(x), 1)
 
 
 def test_the_op_that_makes_a_nan_is_named(device):
@@ -100,6 +114,20 @@ def test_the_op_that_makes_a_nan_is_named(device):
     with braze.explain(stop_at_nan=True) as report, pytest.raises(FloatingPointError, match=r"aten.log made a NaN"):
         compile_afresh(f)(torch.linspace(-1, 1, 3, device=device))
     assert named(report, "aten.log made a NaN", f, "log") and "[3] from -1 to 0.414" in str(report)
+
+
+def test_blame_follows_the_elements(device):
+    def f(x, mask):
+        y = torch.where(x > 0, x.log(), -torch.inf)
+        return y, (x + mask).exp()
+
+    x, mask = torch.tensor([[0.0, 1.0, 2.0], [0.0, -torch.inf, 0.0]], device=device)
+    with braze.explain(stop_at_nan=True):
+        compiled = compile_afresh(f)
+        # The infinity of `log` is dropped, and the one that takes its place is a constant.
+        compiled(x, mask)
+        with pytest.raises(FloatingPointError, match=r"aten.exp made an infinity"):
+            compiled(x * 50, mask)
 
 
 def test_the_backward_pass_is_checked_too(device):
@@ -158,6 +186,22 @@ def test_compare_gives_each_backend_a_row(device, monkeypatch):
     assert count == 0 and x.grad is None and "absent" in rows["absent"].failed
     assert rows["eager"].error == 0 and 0 <= rows["braze"].error < 1e-4 and rows["braze"].first_s > 0
     assert x.nbytes <= rows["braze"].peak_bytes < rows["eager"].peak_bytes and len(str(rows).splitlines()) == 4
+
+
+def test_compare_judges_writes_and_all_gradients_together(device, monkeypatch):
+    def wrong(graph, _):
+        return lambda x: (x.mul_(3), ())[1]
+
+    monkeypatch.setattr("braze.frontend.report.comparison.BATCH_US", 0)
+    # The gradient of the bias is zero but for rounding.
+    net = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4)).to(device)
+    x = torch.randn(8, 4, device=device, requires_grad=True).exp()
+    assert braze.compare(net, x, backends=["braze"])["braze"].error < 1e-4 and net[1].num_batches_tracked == 0
+    torch._dynamo.register_backend(wrong, "triples")
+    rows = braze.compare(lambda x: (x.mul_(2), None)[1], torch.ones(4, device=device), backends=["triples"])
+    assert rows["triples"].error == pytest.approx(0.5)
+    with pytest.raises(ValueError, match="runs the backward pass itself"):
+        braze.compare(lambda x: (y := net(x).sum(), y.backward())[0], x)
 
 
 def test_repeats_are_folded_and_listings_share_a_budget():
