@@ -31,13 +31,14 @@ def run(args: argparse.Namespace) -> int:
         program = torch.export.load(args.file)
     except Exception as error:
         raise UsageError(f"torch cannot load {args.file}: {error}") from None
-    module, arguments, objects, assumptions = import_program(program)
+    module, arguments, fixed, objects, assumptions = import_program(program)
     warnings = [f"it holds only where {condition}" for condition in assumptions]
     if objects:
         warnings.append(f"it runs only in an executor that is given the objects {', '.join(objects)}")
     for warning in warnings:
         print(f"braze: warning: {args.file}: {warning}", file=sys.stderr)
-    notes = [*(f"argument {at}: {what}" for at, what in enumerate(arguments)), *warnings]
+    notes = [f"argument {at}: {what}" for at, what in enumerate(arguments)]
+    notes += [*(f"the program's result {at} is left out: it is {value}" for at, value in fixed.items()), *warnings]
     written = "".join(f"// {note}\n" for note in notes) + text.format(module)
     if args.output:
         args.output.write_text(written, encoding="utf-8")

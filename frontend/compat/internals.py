@@ -169,6 +169,20 @@ def tracing_with(mode: Any) -> Any:
     return tracing(TracingContext(mode))
 
 
+def mend_hints(mode: Any, examples: list[Any]) -> None:
+    """Of a program that `torch.export.load` has read. Tracing needs a hint for each symbol, and for nothing else."""
+    if mode.shape_env is None:
+        return
+    hints = mode.shape_env.backed_var_to_val
+    for key in [key for key in hints if not isinstance(key, sympy.Symbol)]:
+        del hints[key]
+    sizes = (size for x in examples for size in (x.shape if isinstance(x, torch.Tensor) else [x]))
+    for node in (size.node for size in sizes if isinstance(size, torch.SymInt) and size.node.hint is not None):
+        # A derived size, such as `2*n`, is linear in one symbol.
+        for symbol in node.expr.free_symbols - hints.keys():
+            (hints[symbol],) = sympy.solve(node.expr - node.hint, symbol)
+
+
 def guards_of(mode: Any) -> list[sympy.Basic]:
     return [guard.expr for guard in mode.shape_env.guards] if mode.shape_env else []
 

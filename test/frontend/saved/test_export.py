@@ -40,6 +40,20 @@ def test_a_pt2_file_becomes_text_that_runs_at_any_exported_size(device, tmp_path
         executor(net.fc.weight, net.fc.bias, steps, torch.randn(65, 6, device=device))
 
 
+def test_sizes_may_be_several_and_derived_and_a_convolution_takes_any_batch(device, tmp_path, capsys):
+    class Pairs(torch.nn.Module):
+        def forward(self, x, w):
+            return None, torch.nn.functional.conv1d(x, w).unflatten(2, (-1, 2)).sum(3)
+
+    x, w = torch.randn(3, 2, 8, device=device), torch.ones(2, 2, 1, device=device)
+    sizes = [{0: torch.export.Dim("batch", min=2, max=99), 2: 2 * torch.export.Dim("half", min=2, max=99)}, None]
+    torch.export.save(torch.export.export(Pairs(), (x, w), dynamic_shapes=sizes), tmp_path / "pairs.pt2")
+    assert cli.main(["import", str(tmp_path / "pairs.pt2")]) == 0
+    text, x = capsys.readouterr().out, torch.randn(20, 2, 12, device=device).round()
+    assert "result 0 is left out: it is None" in text
+    torch.testing.assert_close(braze.Executor(text)(x, w), [Pairs()(x, w)[1]])
+
+
 def test_a_file_that_is_no_program_is_refused(tmp_path, capsys):
     torch.save(torch.ones(2), tmp_path / "weights.pt2")
     (tmp_path / "cut.pt2").write_bytes((tmp_path / "weights.pt2").read_bytes()[:200])
