@@ -75,11 +75,17 @@ def _is_on_identity(guard: Any) -> bool:
 
 
 def _filter_guards(names: dict[str, str], entries: Sequence[Any]) -> list[bool]:
-    """Globals are not guarded, as in torch."""
-    for guard in filter(_is_on_identity, entries):
-        if guard.has_value and not guard.is_global and "G[" not in (source := guard.orig_guard.name):
+    """Globals are not guarded, as in torch. Nor is the inside of a class that no other process could import."""
+    local = {guard.orig_guard.name for guard in entries if guard.orig_guard._unserializable}
+    kept = []
+    for guard in entries:
+        source = guard.orig_guard.name
+        by_name = _is_on_identity(guard) or guard.orig_guard._unserializable
+        if by_name and guard.has_value and not guard.is_global and "G[" not in source:
             names[source] = _name(_named(guard.value))
-    return [not (guard.is_global or _is_on_identity(guard)) for guard in entries]
+        in_class = any(f"type({owner})" in source for owner in local)
+        kept.append(not (by_name or guard.is_global or in_class))
+    return kept
 
 
 def trace_for(backend: Callable[..., Any]) -> None:

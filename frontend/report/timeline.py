@@ -126,7 +126,9 @@ class Attribution:
         if len(self._marks) != len(labels):
             raise RuntimeError("a step cannot be measured if it runs compiled code on threads of its own")
         self._ops, self._derivatives = _outermost(events, "aten::"), _outermost(events, _DERIVATIVE)
-        forward = (op for op in self._ops if op.number >= 0 and not _around(self._derivatives, op.start))
+        # The node of an op such as `linear` has the number of an op inside it.
+        numbered = (op for op in events if op.number >= 0 and op.name.startswith("aten::"))
+        forward = (op for op in numbered if not _around(self._derivatives, op.start))
         self._makers = {op.number: self._label(op.start) for op in forward}
         owners = (self._owner(op.start) for op in self._ops)
         self.calls = Counter[Hashable](owner for owner in owners if isinstance(owner, Uncompiled))

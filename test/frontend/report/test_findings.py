@@ -66,17 +66,21 @@ def test_a_break_a_recompile_and_a_slow_fallback_are_named_with_their_lines(devi
 def test_a_function_that_is_left_to_eager_is_named(device):
     def loop(x):
         for _ in range(2):
-            x = x.sin()
+            x = F.linear(x.sin().view(-1, 4, 4), weight).flatten()
             torch._dynamo.graph_break()
         return x
 
-    x = torch.ones(1 << 16, device=device, requires_grad=True)
+    x, weight = torch.ones(1 << 16, device=device, requires_grad=True), torch.ones(4, 4, device=device)
     with braze.explain() as report:
         compiled = compile_afresh(loop, fullgraph=False)
         time = report.measure(lambda: torch.autograd.grad(compiled(x), x, x), 1)
     assert named(report, "A graph break left all of loop to eager", loop, "graph_break")
     # The derivative's ops too.
-    assert {part.name for part in time.parts if part.line == line_of(loop, "sin")} >= {"aten.sin", "aten.cos"}
+    assert {part.name for part in time.parts if part.line == line_of(loop, "sin")} >= {
+        "aten.sin",
+        "aten.cos",
+        "aten.mm",
+    }
 
 
 def test_a_gpus_time_goes_to_whoever_launched_the_work():

@@ -182,16 +182,20 @@ class Sign(enum.Enum):
 
 
 def test_other_functions_and_constants_are_refused(device):
-    def f(x, first, second, third, sign, eps):
-        return F.layer_norm(third(second(first(x))), x.shape, eps=eps) + (1 if sign is Sign.PLUS else -1)
+    class Twice(torch.nn.Module):
+        def forward(self, x):
+            return 2 * x
+
+    def f(x, first, second, third, local, sign, eps):
+        return F.layer_norm(local(third(second(first(x)))), x.shape, eps=eps) + (1 if sign is Sign.PLUS else -1)
 
     # Under `dynamic`, Dynamo must start again once it finds that `eps` cannot vary.
-    args = [torch.randn(4, device=device), F.gelu, F.silu, lambda x: x.sin(), Sign.PLUS, 0.5]
+    args = [torch.randn(4, device=device), F.gelu, F.silu, lambda x: x.sin(), Twice(), Sign.PLUS, 0.5]
     program = ahead(f, *args, dynamic=True)
     for each in (program, load(saved(program))):
         compare(f, each, args)
-        for at, other in enumerate([torch.tanh, F.relu, lambda x: x.cos(), Sign.MINUS, 0.25], 1):
-            with pytest.raises(RuntimeError, match="compiled for" if at < 5 else "0.5"):
+        for at, other in enumerate([torch.tanh, F.relu, lambda x: x.cos(), torch.nn.Module(), Sign.MINUS, 0.25], 1):
+            with pytest.raises(RuntimeError, match="compiled for" if at < 6 else "0.5"):
                 each(*args[:at], other, *args[at + 1 :])
 
 
