@@ -23,8 +23,17 @@ LIMITS = (1, 8)
 # It is then tried at the sizes that were traced, if no tensor has more elements than this.
 MOST_ELEMENTS = 1 << 24
 
-# These refuse offsets of zero, so a trial says nothing of them. Their rules check the types themselves.
-_RAGGED = ("segment_reduce", "_jagged_to_padded_dense_forward", "_padded_dense_to_jagged_forward", "repeat_interleave")
+# Offsets of zero are not valid for these, and some kernels then read out of bounds. Their rules check the types
+# themselves, or follow a forward call that was tried.
+_RAGGED = (
+    "segment_reduce",
+    "_segment_reduce_backward",
+    "_jagged_to_padded_dense_forward",
+    "_padded_dense_to_jagged_forward",
+    "repeat_interleave",
+    "_embedding_bag_backward",
+    "_embedding_bag_per_sample_weights_backward",
+)
 
 _CPU = torch.device("cpu")
 _USUAL_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -79,6 +88,9 @@ class _Call(NamedTuple):
 
         sizes = arguments_that_are_sizes(op)
         given = dict(zip(sizes, args, strict=False)) | dict(kwargs)
+        if "include_last_offset" in given:
+            # A last offset of zero leaves indices outside every bag, and eager then writes past its result.
+            given["include_last_offset"] = False
         return _Call(op, {name: plain(item, name, sizes[name]) for name, item in given.items()})
 
     def error(self) -> Exception | None:
