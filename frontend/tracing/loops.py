@@ -9,7 +9,7 @@ write to. It is rolled up if `scans.py` finds its state linear.
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -18,12 +18,14 @@ from torch.fx import Graph, GraphModule, Node, map_arg
 
 from braze.frontend.compat import internals
 from braze.frontend.fx.recurrence import laid_out, order_of
-from braze.frontend.tracing.dynamo_nodes import name_of
+from braze.frontend.tracing.dynamo_nodes import is_torchs_own, name_of
 from braze.frontend.tracing.scans import example, fold, is_linear, is_pure, replace_scans
 
 # A shorter loop compiles quickly as it is. A longer step is more likely a layer.
 LEAST_TRIPS, MOST_NODES = 8, 128
-_TRAITS = ("shape", "dtype", "device")
+# After one of these, a node's example no longer has the shape or the history that the node gave it.
+_RESHAPING = {"t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_", "as_strided_", "detach_"}
+_RESHAPING |= {"resize_", "resize_as_", "set_"}
 
 # For one place in the step, its node in each trip.
 Column = tuple[Node, ...]
@@ -68,7 +70,22 @@ def _read(x: Tensor, index: Any, at: int, first: int, last: int) -> Tensor:
 def _write(values: Tensor, x: Tensor, index: Any, at: int, first: int, last: int) -> None:
     whole = _rising(x, index, at, first, last)
     values = values.flip(0) if last < first else values
-    whole[...] = values[(slice(None), *[None] * (whole.dim() - values.dim()))]
+    # A value may lack leading dimensions of its place, or have more of size 1.
+    sizes = [*[1] * whole.dim(), *values.shape[1:]]
+    whole[...] = values.reshape(values.shape[0], *sizes[len(sizes) + 1 - whole.dim() :])
+
+
+def _join(before: list[Tensor], trips: Tensor, after: list[Tensor], dim: int, stacks: bool, order: list[int]) -> Tensor:
+    """The `stack` or the `cat` of `before`, the slices of `trips` and `after`."""
+    middle = trips.movedim(0, dim) if stacks else trips.movedim(0, dim).flatten(dim, dim + 1)
+    before, after = ([x.unsqueeze(dim) if stacks else x for x in side] for side in (before, after))
+    return laid_out(torch.cat([*before, middle, *after], dim) if before or after else middle, order)
+
+
+def _impure_between(first: Node, last: Node) -> Iterator[Node]:
+    while first < last and (first := first.next) is not last:
+        if first.op.startswith("call_") and not is_pure(first):
+            yield first
 
 
 def _time_of(item: Any) -> Any:
@@ -97,6 +114,10 @@ def _slices(column: Column, access: Any) -> tuple[Any, ...]:
     return source, indices[0], moving[0], times[0], times[-1]
 
 
+def _are_alike(column: Column, traits: tuple[str, ...]) -> bool:
+    return len({repr([getattr(example(node), name, None) for name in traits]) for node in column}) == 1
+
+
 def _memory(nodes: Any) -> list[int]:
     return [internals.storage_of(x) for x in internals.tree_leaves(list(map(example, nodes))) if isinstance(x, Tensor)]
 
@@ -105,13 +126,27 @@ def _is_view(node: Node) -> bool:
     return not set(_memory([node])).isdisjoint(_memory(node.all_input_nodes))
 
 
-def _stacks(user: Node, column: Column) -> bool:
-    pieces = (
-        user.args[0]
-        if user.target in (torch.stack, torch.cat) and user.args and user.kwargs.keys() <= {"dim"}
-        else None
-    )
-    return isinstance(pieces, list | tuple) and tuple(pieces) in (column, column[::-1])
+def _is_written(column: Column, before: Node) -> bool:
+    """Whether something may change one of its tensors, after the loop and before that node."""
+    written: list[Node] = []
+    for node in _impure_between(column[-1], before):
+        map_arg((node.args[:1] if is_torchs_own(node) else node.args, node.kwargs), written.append)
+    return not set(_memory(column)).isdisjoint(_memory(written))
+
+
+def _joins(user: Node, column: Column, inside: set[Node]) -> bool:
+    """Whether it stacks or concatenates the whole column, in either order, and nothing else of the loop."""
+    if user.target not in (torch.stack, torch.cat) or not user.args or user.kwargs.keys() - {"dim"}:
+        return False
+    pieces = user.args[0]
+    if not isinstance(pieces, list | tuple) or not isinstance(_dim_of(user), int):
+        return False
+    places = [at for at, piece in enumerate(pieces) if piece in inside]
+    return tuple(pieces[places[0] : places[-1] + 1]) in (column, column[::-1]) and not _is_written(column, user)
+
+
+def _dim_of(join: Node) -> Any:
+    return (*join.args, join.kwargs.get("dim", 0))[1]
 
 
 class _Loop(NamedTuple):
@@ -124,6 +159,8 @@ class _Loop(NamedTuple):
     results: list[Column]
     # Each column that is written to slices of a tensor, and where.
     writes: list[tuple[Column, tuple[Any, ...]]]
+    # Each `stack` or `cat` of a whole column of `results`.
+    joins: dict[Node, Column]
     # The nodes that go, and those of `results` that something still reads.
     gone: set[Node]
     read: list[Node]
@@ -142,10 +179,15 @@ class _LoopReader:
     def _operand(self, column: Column) -> Node:
         if column not in self._copies:
             if len(set(column)) == 1 or column[1:] in self._before:
-                _require(column[0] not in self._inside)
+                # A first state that is smaller than the rest would be broadcast, which a sum of it shows.
+                _require(column[0] not in self._inside and _are_alike(column, ("shape", "device")))
                 (self._fixed if column[0] is column[1] else self._carried).append(column)
             else:
                 self._sliced[column] = _slices(column, operator.getitem)
+                # Slices that were taken before the loop are taken again at its start, so no mode may change between.
+                source: Any = column[0].args[0]
+                taken = min(column) if isinstance(example(source), Tensor) else source
+                _require(all(example(node) is not None for node in _impure_between(taken, self._columns[0][0])))
             self._copies[column] = self._graph.placeholder(f"operand_{len(self._copies)}")
             self._copies[column].meta["example_value"] = example(column[-1])
         return self._copies[column]
@@ -156,8 +198,7 @@ class _LoopReader:
             _require(values in self._columns)
             self._writes.append((values, _slices(column, operator.setitem)))
             return
-        _require(is_pure(column[0]))
-        _require(len({repr([getattr(example(node), name, None) for name in _TRAITS]) for node in column}) == 1)
+        _require(is_pure(column[0]) and _are_alike(column, ("shape", "dtype", "device")))
         operands: list[list[Node]] = [[] for _ in column]
         forms = {repr(map_arg((n.args, n.kwargs), own.append)) for n, own in zip(column, operands, strict=True)}
         if len(forms) > 1:
@@ -180,10 +221,10 @@ class _LoopReader:
         _require(states and len(set(states)) == len(states) and (used or self._writes))
         return list(dict.fromkeys([*states, *used, *(column for column, _ in self._writes)]))
 
-    def _still_needed(self, results: list[Column]) -> tuple[set[Node], list[Node]]:
-        replaced, gone, read = {node: column for column in results for node in column}, set(), []
+    def _still_needed(self, results: list[Column], joins: dict[Node, Column]) -> tuple[set[Node], list[Node]]:
+        replaced, gone, read = {node for column in results for node in column}, set(), []
         for node in sorted(self._inside, reverse=True):
-            users = [user for user in node.users if user not in gone and not _stacks(user, replaced.get(node, ()))]
+            users = [user for user in node.users if user not in gone and user not in joins]
             if node in replaced or not users:
                 gone.add(node)
                 read += [node] if users else []
@@ -205,17 +246,17 @@ class _LoopReader:
         _require(sliced and all(node < self._columns[0][0] for node in (*sources, *targets)))
         _require(len(set(_memory(targets)) - set(_memory(sources))) == len(targets))
         body = GraphModule({}, self._graph)
-        return _Loop(body, start, sliced, fixed, results, self._writes, *self._still_needed(results))
+        joins = {user: column for column in results for user in column[0].users if _joins(user, column, self._inside)}
+        return _Loop(body, start, sliced, fixed, results, self._writes, joins, *self._still_needed(results, joins))
 
 
 def _replace_uses(loop: _Loop, column: Column, whole: Node, call: Callable[..., Node]) -> None:
-    for user in [user for user in column[0].users if _stacks(user, column)]:
+    for user in (user for user, joined in loop.joins.items() if joined == column):
         pieces: Any = user.args[0]
-        ordered = whole if pieces[0] is column[0] else call(torch.flip, whole, (0,))
-        dim = (*user.args, user.kwargs.get("dim", 0))[1] % example(user).dim()
-        moved = call(torch.movedim, ordered, 0, dim)
-        moved = call(torch.flatten, moved, dim, dim + 1) if user.target is torch.cat else moved
-        user.target, user.args, user.kwargs = laid_out, (moved, order_of(example(user))), {}
+        first = min(pieces.index(column[0]), pieces.index(column[-1]))
+        ordered = whole if pieces[first] is column[0] else call(torch.flip, whole, (0,))
+        how = _dim_of(user) % example(user).dim(), user.target is torch.stack, order_of(example(user))
+        user.target, user.args, user.kwargs = _join, (pieces[:first], ordered, pieces[first + len(column) :], *how), {}
         internals.mark_cacheable(user)
     for node in (node for node in loop.read if node in column):
         own = call(laid_out, call(operator.getitem, whole, column.index(node)), order_of(example(node)))
@@ -227,7 +268,7 @@ def _replace_uses(loop: _Loop, column: Column, whole: Node, call: Callable[..., 
 
 def _roll(module: GraphModule, columns: list[Column]) -> None:
     loop, graph, first = _LoopReader(columns).read(), module.graph, columns[0][0]
-    _require(is_linear(loop.body, *map_arg((loop.start, loop.sliced, loop.fixed), example), _read))
+    _require(is_linear(loop.body, *map_arg((loop.start, loop.sliced, loop.fixed), example), _read, exact=True))
     module.add_submodule(name := f"step_{first.name}", loop.body)
 
     def call(function: Any, *args: Any) -> Node:
@@ -255,7 +296,7 @@ def _roll_all(module: GraphModule) -> None:
             _roll(module, columns)
         except _Irregular:
             # A loop's first trip may differ from the rest, but it is not tried again at each of those.
-            if not columns or keys[at] not in keys[max(at - len(columns), 0) : at]:
+            if not columns or keys[max(at - len(columns), 0) : at] != keys[at : at + len(columns)]:
                 at += 1
                 continue
         at += len(columns) * len(columns[0])
@@ -267,4 +308,5 @@ def replace_recurrences(graph: GraphModule) -> None:
     # Inside a transform of `torch.func`, tensors are not what they seem.
     for module in modules if not any("increment_nesting" in name or "dual_level" in name for name in names) else ():
         replace_scans(module)
-        _roll_all(module)
+        if names.isdisjoint(_RESHAPING):
+            _roll_all(module)

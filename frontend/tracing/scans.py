@@ -5,6 +5,7 @@ and the values that are solved already, that value is a running sum, product or 
 Any other associative step is applied as a tree, and any other `scan` stays a loop on the host.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast
 
@@ -17,15 +18,21 @@ from braze.frontend.compat.internals import HigherOrderOperator, tree_leaves
 from braze.frontend.fx.recurrence import recur, shifted
 from braze.frontend.tracing.dynamo_nodes import name_of, only_reads
 
+# These update running statistics, or read memory by its strides.
+_IMPURE = ("batch_norm", "instance_norm", "as_strided")
+
 
 def example(node: Node) -> Any:
     return node.meta.get("example_value")
 
 
 def is_pure(node: Node) -> bool:
+    """Whether it does nothing but compute a result from its operands' values. What sets a mode has no result."""
     # An activation's `inplace` may be given by position.
     may_write = "inplace" in getattr(getattr(node.target, "__code__", None), "co_varnames", ())
-    return (only_reads(node) or node.target is torch.einsum) and not (may_write and any(x is True for x in node.args))
+    if example(node) is None or (may_write and any(x is True for x in node.args)):
+        return False
+    return (only_reads(node) or node.target is torch.einsum) and not any(word in name_of(node) for word in _IMPURE)
 
 
 class _Linear(NamedTuple):
@@ -33,6 +40,8 @@ class _Linear(NamedTuple):
 
     decay: Any
     added: Any
+    # Whether the step has several factors or several terms, which then meet each other before they meet the state.
+    regrouped: bool = False
 
 
 # What depends on the state in any other way.
@@ -54,16 +63,16 @@ def _linear(name: str, dtype: torch.dtype, *args: Any) -> Any:
     others = [x.to(dtype) if isinstance(x, Tensor) else x for x in args if not isinstance(x, _Linear)]
     if len(linear) != 1:
         return _UNKNOWN
-    (decay, added), is_first = linear[0], args[0] is linear[0]
+    (decay, added, regrouped), is_first = linear[0], args[0] is linear[0]
     match name, others:
-        case "clone" | "contiguous" | "float" | "to", _:
+        case "clone" | "contiguous" | "float" | "to", _ if is_first:
             return linear[0]
         case "add", [term]:
-            return _Linear(decay, term if _is(added, 0) else added + term)
+            return _Linear(decay, term, regrouped) if _is(added, 0) else _Linear(decay, added + term, True)
         case "sub", [term] if is_first:
-            return _Linear(decay, added - term)
+            return _Linear(decay, added - term, regrouped or not _is(added, 0))
         case "mul", [factor] if _is(added, 0):
-            return _Linear(factor if _is(decay, 1) else decay * factor, 0)
+            return _Linear(factor, 0) if _is(decay, 1) else _Linear(decay * factor, 0, True)
         case "addcmul", [a, b]:
             return _linear(
                 "add", dtype, *((linear[0], a * b) if is_first else (_linear("mul", dtype, linear[0], b), a))
@@ -103,6 +112,19 @@ def _first_replaced(x: Tensor, first: Tensor) -> Tensor:
     return torch.where(torch.arange(x.shape[0], device=x.device).view(-1, *[1] * (x.dim() - 1)) == 0, first, x)
 
 
+def _before(states: Tensor, start: Tensor) -> Tensor:
+    return _first_replaced(shifted(states, 1), start)
+
+
+def _one_by_one(count: int, solve: Callable[[list[Any], int], Any]) -> list[Any]:
+    """Each value of a state, or None. `solve` gives one from those that are known so far, if it can."""
+    known: list[Any] = [None] * count
+    for at in [*range(count)] * count:
+        if known[at] is None:
+            known[at] = solve(known, at)
+    return known
+
+
 def _solved(combine: GraphModule, xs: Sequence[Tensor], extra: Sequence[Any], known: list[Any], at: int) -> Any:
     """One value of an associative scan's state at every step, or None."""
     x, result = xs[at], _results(combine)[at]
@@ -110,11 +132,12 @@ def _solved(combine: GraphModule, xs: Sequence[Tensor], extra: Sequence[Any], kn
     # A maximum shares its gradient between ties, and a running one does not.
     if name_of(result) in _RUNNING and set(result.all_input_nodes) == set(own) and not x.requires_grad:
         return _RUNNING[name_of(result)](x)
-    before = [_Linear(1, 0) if n == at else _UNKNOWN if s is None else shifted(s, 1) for n, s in enumerate(known)]
+    # The first step is discarded, but it takes a true state, or its gradient could be NaN.
+    before = [_Linear(1, 0) if n == at else _UNKNOWN if s is None else _before(s, s[0]) for n, s in enumerate(known)]
     step = _applied(combine, [*before, *xs, *extra], x.dtype)[at]
     if not isinstance(step, _Linear) or x.dtype == torch.bool or x.is_complex():
         return None
-    decay, added = (x if term is x else _first_replaced(_like(x, term), x) for term in step)
+    decay, added = (x if term is x else _first_replaced(_like(x, term), x) for term in step[:2])
     if _is(step.decay, 1):
         return added.cumsum(0, dtype=x.dtype)
     if _is(step.added, 0):
@@ -135,10 +158,7 @@ def _as_tree(combine: Callable[..., Any], xs: Sequence[Tensor], extra: Sequence[
 
 
 def associative_scan(combine: GraphModule, xs: Sequence[Tensor], extra: Sequence[Any]) -> tuple[Tensor, ...]:
-    known: list[Any] = [None] * len(xs)
-    for at in [*range(len(xs))] * len(xs):
-        if known[at] is None:
-            known[at] = _solved(combine, xs, extra, known, at)
+    known = _one_by_one(len(xs), functools.partial(_solved, combine, xs, extra))
     if any(state is None for state in known):
         known = _as_tree(combine, xs, extra)
     # Dynamo has traced the rest of the graph with these strides.
@@ -146,7 +166,7 @@ def associative_scan(combine: GraphModule, xs: Sequence[Tensor], extra: Sequence
 
 
 def _states(
-    step: GraphModule, start: Sequence[Tensor], xs: Sequence[Tensor], fixed: Sequence[Any], known: Any, at: int
+    step: GraphModule, start: Sequence[Tensor], xs: Sequence[Tensor], fixed: Any, exact: bool, known: Any, at: int
 ) -> Any:
     """One value of a fold's state after each step, or None. A narrow one would be rounded at every step."""
     like, solved = example(_results(step)[at]), {n: state for n, state in enumerate(known) if state is not None}
@@ -156,29 +176,17 @@ def _states(
     def terms(before: dict[int, Tensor], slices: Sequence[Tensor]) -> tuple[Tensor, ...]:
         state = [_Linear(1, 0) if n == at else before.get(n, _UNKNOWN) for n in range(len(start))]
         found = _applied(step, [*state, *slices, *fixed], like.dtype)[at]
-        if not isinstance(found, _Linear):
+        if not isinstance(found, _Linear) or (exact and found.regrouped):
             return ()
-        device = start[at].device
+        given = (found.decay, found.added, start[at])
         return tuple(
-            torch.broadcast_tensors(*(torch.as_tensor(x, dtype=like.dtype, device=device) for x in (*found, start[at])))
+            torch.broadcast_tensors(*(torch.as_tensor(x, dtype=like.dtype, device=like.device) for x in given))
         )
 
     if not (found := torch.vmap(terms)({n: _before(state, start[n]) for n, state in solved.items()}, xs)):
         return None
     decay, added, first = found
     return recur(_first_replaced(added, decay * first + added), decay, False, True)
-
-
-def _before(states: Tensor, start: Tensor) -> Tensor:
-    return _first_replaced(shifted(states, 1), start)
-
-
-def _all_states(step: GraphModule, start: Sequence[Tensor], xs: Sequence[Tensor], fixed: Sequence[Any]) -> list[Any]:
-    known: list[Any] = [None] * len(start)
-    for at in [*range(len(start))] * len(start):
-        if known[at] is None:
-            known[at] = _states(step, start, xs, fixed, known, at)
-    return known
 
 
 def fold(step: GraphModule, start: Sequence[Tensor], xs: Sequence[Tensor], fixed: Sequence[Any]) -> list[Tensor]:
@@ -189,7 +197,7 @@ def fold(step: GraphModule, start: Sequence[Tensor], xs: Sequence[Tensor], fixed
         for slices in zip(*xs, strict=True):
             trips.append(tree_leaves(step(*trips[-1][: len(start)], *slices, *fixed)))
         return list(map(torch.stack, zip(*trips[1:], strict=True)))
-    states = _all_states(step, start, xs, fixed)
+    states = _one_by_one(len(start), functools.partial(_states, step, start, xs, fixed, False))
     solved = _results(step)[: len(start)]
 
     def results(before: Sequence[Tensor], after: Sequence[Tensor], slices: Sequence[Tensor]) -> list[Tensor]:
@@ -204,8 +212,11 @@ def _is_traced(x: Any) -> bool:
     return isinstance(x, Tensor) and hasattr(x, "fake_mode")
 
 
-def is_linear(step: GraphModule, start: Any, xs: Any, fixed: Any, whole: Callable[..., Tensor] = lambda x: x) -> bool:
-    """Whether `fold` serves, on these examples. Each of `xs` is the arguments from which `whole` makes one."""
+def is_linear(step: GraphModule, start: Any, xs: Any, fixed: Any, whole: Callable[..., Tensor], exact: bool) -> bool:
+    """Whether `fold` serves, on these examples. Each of `xs` is the arguments from which `whole` makes one.
+
+    With `exact`, the states must round as the step's own ops round them.
+    """
     calls = [node for node in step.graph.nodes if node.op not in ("placeholder", "output")]
     wanted: list[Any] = [example(node) if isinstance(node, Node) else None for node in _results(step)]
     if not start or not all(map(is_pure, calls)) or not all(map(_is_traced, wanted)):
@@ -215,7 +226,8 @@ def is_linear(step: GraphModule, start: Any, xs: Any, fixed: Any, whole: Callabl
     with wanted[0].fake_mode, internals.enable_python_dispatcher(), torch.no_grad():
         try:
             xs = [whole(*each) for each in xs]
-            if any(state is None for state in _all_states(step, start, xs, fixed)):
+            states = _one_by_one(len(start), functools.partial(_states, step, start, xs, fixed, exact))
+            if any(state is None for state in states):
                 return False
             found = fold(step, start, xs, fixed)
         except RuntimeError:
@@ -239,7 +251,7 @@ def replace_scans(module: GraphModule) -> None:
         if name == "scan" and not node.kwargs:
             start, xs, fixed = map_arg(node.args[1:], example)
             step = cast(GraphModule, module.get_submodule(node.args[0].target))
-            name = name if xs and is_linear(step, start, [(x,) for x in xs], fixed) else ""
+            name = name if xs and is_linear(step, start, [(x,) for x in xs], fixed, lambda x: x, exact=False) else ""
         if name in ("scan", "associative_scan") and not node.kwargs:
             node.target = scan if name == "scan" else associative_scan
             internals.mark_cacheable(node)

@@ -38,6 +38,10 @@ def softmax(peak, total, x, weight):
     return new, total * (peak - new).exp() + weight * (x - new).exp()
 
 
+def discounted(a, h, decay, x):
+    return a * decay, h + x / a**0.1
+
+
 def mobius(x, y):
     return ((x + y) / (1 + x * y),)
 
@@ -56,7 +60,7 @@ def scanner(combine):
 
 
 @sweep
-@pytest.mark.parametrize(("combine", "count"), [(linear, 2), (softmax, 2), (mobius, 1)])
+@pytest.mark.parametrize(("combine", "count"), [(linear, 2), (softmax, 2), (discounted, 2), (mobius, 1)])
 def test_associative_scans_and_their_gradients(device, each_target, combine, count):
     """Torch's own gradient is wrong where one value of the state depends on another, so a loop is the reference."""
     xs = [torch.rand(11, 3, device=device, requires_grad=True) for _ in range(count)]
@@ -149,6 +153,86 @@ def test_other_loops_stay_unrolled(device, change):
 
     report = check(f, torch.randn(9, 3, device=device), torch.randn(3, device=device), simulate=None, **CLOSE)
     assert '"braze.scan"' not in report.graphs[0].stages["import"]
+
+
+def loop_of(step=lambda h, a, x: a * h + x, kept=lambda old, new: new, afterwards=lambda ys: None):
+    def f(a, x, h):
+        ys = []
+        for t in range(len(x)):
+            old, h = h, step(h, a[t], x[t])
+            ys.append(kept(old, h))
+        afterwards(ys)
+        return torch.stack(ys, -1)
+
+    return f
+
+
+def untracked(h, a, x):
+    with torch.no_grad():
+        return a * h + x
+
+
+def untracked_slices(a, x, h):
+    with torch.no_grad():
+        rows = x.unbind()
+    return loop_of()(a, rows, h) + x.t()
+
+
+def turned_source(a, x, h):
+    x = x.repeat(1, 3)
+    rows = x.unbind()
+    x.t_()
+    return loop_of()(a.repeat(1, 3), rows, h.repeat(3))
+
+
+def with_statistics(a, x, h):
+    mean, variance = a.new_zeros(3), a.new_ones(3)
+    return loop_of(kept=lambda _, new: new + F.batch_norm(a, mean, variance, training=True)[0])(a, x, h), mean
+
+
+def written_with_spare_dimensions(a, x, h):
+    ys = torch.zeros_like(x)
+    for t in range(len(x)):
+        h = a[t] * h + x[t]
+        ys[t] = h[None, None] * 2
+    return ys
+
+
+LOOKALIKES = {
+    "a result changes before it is stacked": loop_of(afterwards=lambda ys: ys[-1].mul_(2)),
+    "the state only gives a type": loop_of(lambda h, a, x: x.to(h) * a),
+    "the first state is smaller": lambda a, x, h: loop_of(kept=lambda old, new: old.sum() + new)(a, x, h[:1]),
+    "the terms round in turn": loop_of(lambda h, a, x: h + x + 2.0**23 - 2.0**23),
+    "the factors overflow together": lambda a, x, h: loop_of(lambda h, a, _: h * a * a)(a * 1e30, x, h * 0),
+    "the step has no gradient": lambda a, x, h: loop_of(untracked)(a, x, h) * x.t(),
+    "the slices have no gradient": untracked_slices,
+    "the source turns after it is sliced": turned_source,
+    "the stack grows a dimension": lambda *args: loop_of()(*args).unsqueeze_(0),
+    "each trip updates statistics": with_statistics,
+    "a value has more dimensions than its place": written_with_spare_dimensions,
+}
+
+
+@pytest.mark.parametrize(
+    "name", [name if at < 2 else pytest.param(name, marks=sweep) for at, name in enumerate(LOOKALIKES)]
+)
+def test_what_only_looks_like_a_plain_recurrence(device, name):
+    args = [torch.rand(shape, device=device) for shape in ((9, 3), (9, 3), (3,))]
+    check(LOOKALIKES[name], *args, grad="gradient" in name, simulate=None, **CLOSE)
+
+
+@sweep
+def test_a_loop_is_rolled_up_after_a_first_trip_that_differs(device):
+    def f(a, x):
+        h, ys = 0, [x[-1]]
+        for t in range(len(x)):
+            h = a[t] * h + x[t]
+            ys.append(h)
+        return torch.stack(ys, -1), torch.cat([*ys[::-1], a[0]])
+
+    report = check(f, *torch.rand(2, 30, 3, device=device).clone(), grad=True, **CLOSE)
+    assert '"braze.scan"' in report.graphs[0].stages["import"]
+    assert all(graph.stages["import"].count('"braze.insert"') < 20 for graph in report.graphs)
 
 
 @sweep
