@@ -17,7 +17,7 @@ from braze.dialects.graph import IRError, Module
 from braze.dialects.mlir import text
 from braze.dialects.mlir.writer import Writer
 from braze.dialects.ops.tensor import CALL
-from braze.dialects.types import TensorType
+from braze.dialects.types import OBJECT, TensorType
 from braze.frontend.autograd import aliases, transforms
 from braze.frontend.compat import internals
 from braze.frontend.compat.aot_cache import BypassAOTAutogradCache, OutputCode
@@ -135,6 +135,7 @@ class CompiledGraph(OutputCode):
         reports = {*self._reports, *open_reports()}
         if options.strict:
             _refuse_fallbacks(module)
+        unwatched = internals.outside_alias_check if _hands_objects_to_aten(module) else contextlib.nullcontext
         if donated := self._donated if donates else ():
             module.main.attrs["braze.donated"] = donated
         subject = self._digest, donated, dataclasses.replace(options, dump=None)
@@ -168,7 +169,7 @@ class CompiledGraph(OutputCode):
 
         def first_run(inputs: list[Any]) -> list[Any]:
             runs[donates] = run
-            with progress(f"compiling the {kind} graph's kernels"), without_collection():
+            with progress(f"compiling the {kind} graph's kernels"), without_collection(), unwatched():
                 return run(inputs)
 
         runs[donates] = first_run
@@ -288,6 +289,12 @@ def _stop_at_nan(kind: str, reports: Iterable[Report], found: NotFinite) -> None
     for report in reports:
         report.nan = report.nan or finding
     raise FloatingPointError(str(finding))
+
+
+def _hands_objects_to_aten(module: Module) -> bool:
+    """Complex tensors are objects."""
+    calls = (op for op in module.main.ops if op.name == CALL and op.attrs["target"].startswith("aten."))
+    return any(value.type == OBJECT for op in calls for value in op.operands)
 
 
 def _refuse_fallbacks(module: Module) -> None:

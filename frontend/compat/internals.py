@@ -1,5 +1,6 @@
 """The private torch names that the frontend uses, in one place."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -27,7 +28,7 @@ from torch._ops import HigherOrderOperator, OpOverload
 from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, is_nested_int, statically_known_true
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode, _pop_mode_temporarily
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 __all__ = [
@@ -250,6 +251,14 @@ def retains_graph() -> bool:
 def holds_alone(tensors: list[Any], at: int) -> bool:
     """Whether nothing but the list holds that tensor, and no other tensor its storage. Asking adds one to each."""
     return sys.getrefcount(tensors[at]) <= 2 and torch._C._storage_Use_Count(tensors[at].untyped_storage()._cdata) <= 2
+
+
+def outside_alias_check() -> Any:
+    """AOTAutograd makes its first call in a mode that watches custom ops. There, a kernel that is built from other
+    ops reads its own lazy conjugates as plain tensors.
+    """
+    is_on = type(_get_current_dispatch_mode()).__name__ == "_AnalyzeCustomOpInputOutputMode"
+    return _pop_mode_temporarily() if is_on else contextlib.nullcontext()
 
 
 def backward_traced_at_once() -> Any:

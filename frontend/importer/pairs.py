@@ -103,11 +103,10 @@ class Pairs:
 
     def _unpack(self, held: Value, example: torch.Tensor) -> None:
         if held not in self._packed:
-            type, plain = (
-                self.memory_type(example),
-                self._seen_as(aten._conj.default, held) if example.is_conj() else held,
-            )
-            memory = self._seen_as(aten.view_as_real.default, plain, type)
+            type = self.memory_type(example)
+            plain = self._seen_as(aten._conj.default, held) if example.is_conj() else held
+            # A kernel may return a lazy conjugate where none was traced, or the reverse.
+            memory = self._seen_as(aten.view_as_real.default, self._seen_as(aten.resolve_conj.default, plain), type)
             self._packed[held] = Packed(self._parts(memory, example.is_conj()), memory)
 
     def apply(self, node: Node, args: Any, kwargs: Any) -> Any:

@@ -6,7 +6,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from cases import refused
-from support import check
+from support import assert_same, check, compile_afresh
+
+import braze
+from braze.frontend.importer.builder import Builder
 
 INF, NAN = math.inf, math.nan
 CLOSE = {"rtol": 1e-4, "atol": 1e-5, "strict": True}
@@ -83,6 +86,24 @@ def test_bags_of_any_length(device, mode, settings):
     check(f, table, indices, offsets, grad=True, **CLOSE)
 
 
+def test_a_last_offset_in_eagers_slow_paths(device):
+    """With padding or a maximum, eager's kernel writes past its result if an index lies after the last offset."""
+
+    def f(table, indices, offsets):
+        return F.embedding_bag(indices, table, offsets, mode="max", include_last_offset=True, padding_idx=1)
+
+    indices, offsets = torch.randint(9, (12,), device=device), torch.tensor([0, 3, 3, 12], device=device)
+    check(f, torch.randn(9, 5, device=device), indices, offsets, simulate=None, strict=True)
+
+
+@sweep
+def test_a_range_of_offsets_may_end_the_only_bag_early():
+    def f(table, indices):
+        return F.embedding_bag(indices, table, torch.arange(0, 4, 3), mode="sum", include_last_offset=True)
+
+    check(f, torch.randn(9, 5), torch.randint(9, (12,)), **CLOSE)
+
+
 @sweep
 def test_bags_of_one_length_and_of_new_sizes(device):
     def f(table, indices, weights):
@@ -143,6 +164,11 @@ def test_histogram(device, count, bins):
     check(lambda x: torch.histc(x, bins, -3, 4), x, strict=True)
 
 
+@sweep
+def test_a_histogram_whose_range_overflows_or_rounds_away_is_eagers():
+    check(lambda x: (torch.histc(x * 1e37, 4, -3e38, 3e38), torch.histc(x.sign(), 4, 1, 1 + 1e-9)), torch.randn(50))
+
+
 def tied(device, *shape):
     x = torch.randint(-3, 4, shape, device=device).float()
     x.view(-1)[:5] = torch.tensor([NAN, -0.0, INF, -NAN, -INF])
@@ -156,7 +182,7 @@ def test_short_rows_are_sorted_in_kernels(device):
 
 @sweep
 def test_sorted_floats_keep_their_ties_and_nans(device):
-    report = check(lambda x: (x.sort(stable=True, descending=True), x.sort(0, stable=True)), tied(device, 5, 11))
+    report = check(lambda x: (x.sort(stable=True, descending=True), x.sort(dim=0, stable=True)), tied(device, 5, 11))
     assert len(calls(report)) == 2 * (device == "cuda")
 
 
@@ -174,11 +200,36 @@ def test_top_k_breaks_ties_as_the_gpu_does(device, shape, k):
     assert len(calls(check(f, x.bfloat16(), rtol=0, atol=0))) == 4 * (k > 8)
 
 
+@pytest.fixture
+def rules_of_a_gpu(monkeypatch):
+    """The rules build what they would for a GPU's tensors. Eager's results differ from those only at ties."""
+    monkeypatch.setattr(Builder, "on_gpu", property(lambda _: True, lambda *_: None), raising=False)
+
+
+def distances(queries, points):
+    return (queries[:, None] - points).square().sum(-1)
+
+
 @sweep
 def test_a_search_stores_no_distances(device):
-    def f(queries, points):
-        return (queries[:, None] - points).square().sum(-1).topk(5, largest=False).values
-
     args = torch.randn(512, 3, device=device), torch.randn(8200, 3, device=device)
-    (graph,) = check(f, *args, simulate=None).graphs
+    (graph,) = check(lambda *args: distances(*args).topk(5, largest=False).values, *args, simulate=None).graphs
     assert "512x8200xf32" not in graph.stages["fuse-independent"]
+
+
+@sweep
+def test_a_gpus_search_for_positions_stores_no_distances(device, rules_of_a_gpu):
+    args = torch.randn(512, 3, device=device), torch.randn(8200, 3, device=device)
+    with braze.explain() as report:
+        values, positions = compile_afresh(lambda *args: distances(*args).topk(32, largest=False), strict=True)(*args)
+    assert_same(values, distances(*args).topk(32, largest=False).values)
+    assert_same(distances(*args).gather(1, positions), values)
+    assert positions.sort().values.diff().all() and "512x8200xf32" not in report.graphs[0].stages["fuse-independent"]
+
+
+@sweep
+def test_a_gpus_routing_makes_no_call(device, rules_of_a_gpu):
+    def f(x):
+        return [x.softmax(-1).topk(k, largest=k != 3) for k in (1, 2, 3, 4)]
+
+    assert calls(check(f, torch.randn(20, 12, device=device), grad=True, **CLOSE)) == []

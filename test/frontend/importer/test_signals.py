@@ -73,6 +73,27 @@ def test_complex_edges(device):
     assert_same(compile_afresh(f, strict=True)(z.t().conj(), w), f(z.t().conj(), w), **close)
 
 
+def test_complex_numbers_beside_other_types(device):
+    def f(z, one, large, n, mask):
+        scattered = z.slice_scatter(n, 0, 1, 3), z.select_scatter(n[0], 0, 1)
+        return *scattered, torch.where(mask, z, mask), one == 0.1, large != n
+
+    z, n = torch.randn(4, dtype=torch.complex64, device=device), torch.tensor([3, 2**24], device=device)
+    one, large = torch.tensor(0.1 + 0j, device=device), torch.tensor(2**24 + 1, dtype=torch.complex128, device=device)
+    check(f, z, one, large, n, z.real > z.real.mean(), simulate=None, strict=True)
+
+
+@sweep
+def test_kernels_that_work_with_lazy_conjugates(device):
+    """`solve` returns one that tracing does not foresee. `pinv` reads its own, which torch's first call would miss."""
+
+    def f(z, w):
+        return torch.linalg.solve(z, w, left=False) * 2, torch.linalg.pinv(z) * 2
+
+    args = torch.randn(2, 3, 3, dtype=torch.complex64, device=device).unbind()
+    assert_same(compile_afresh(f)(*args), f(*args))
+
+
 SPECIAL = ["i0e", "digamma", "i0", "i1", "i1e", "erfcx", "log_ndtr", "ndtri", "spherical_bessel_j0", "2", "3", "8"]
 SPECIAL += [
     f"{stem}{n}" for stem in ("modified_bessel_k", "scaled_modified_bessel_k", "bessel_j", "bessel_y") for n in "01"
@@ -97,6 +118,14 @@ def test_special_functions(device, each_target, name):
 def test_antialiased_resizing(device, mode, size, corners):
     image = torch.randn(2, 3, 64, 18, device=device)
     check(lambda x: F.interpolate(x, size, mode=mode, antialias=True, align_corners=corners), image, grad=True, **CLOSE)
+
+
+@sweep
+def test_a_factor_that_leaves_a_side_as_it_is(device):
+    def f(x):
+        return F.interpolate(x, scale_factor=(1.05, 0.5), mode="bilinear", antialias=True)
+
+    check(f, torch.randn(1, 1, 9, 7, device=device), grad=True)
 
 
 @sweep

@@ -26,7 +26,7 @@ def _bags(b: Builder, indices: Tensor, offsets: Tensor, count: Size) -> Segments
     decline_if(indices.rank != 1 or not b.facts.nonnegative(items - 1) or not b.facts.nonnegative(count - 1))
     if source is not None and source.name == "braze.iota":
         step, start = expr.factor_out(source.attrs["value"], "d0")
-        step = items if count == 1 else step
+        step = items if offsets.shape[0] == 1 else step
         if start == 0 and step * count == items:
             starts = b.positions([count, 1], 0) * step
             return Segments(starts, starts + step, 0, items, step)

@@ -4,12 +4,15 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from braze.dialects.types import DType
 from braze.frontend.importer.builder import Builder, Operand, Tensor, decline_if
 from braze.frontend.importer.registry import rule
 from braze.frontend.importer.rules.indexing import scatter_along, scatter_slices
 from braze.frontend.importer.rules.irregular.keys import key_of, number_of
 from braze.frontend.importer.rules.pointwise import floor_divide
+from braze.runtime.signatures.dtypes import TORCH_DTYPES
 
 # Takes a base, the values, and how they combine.
 Scatter = Callable[[Tensor, Operand, "str | None"], Tensor]
@@ -57,12 +60,19 @@ rule("scatter_reduce.two")(functools.partial(_reducing, scatter_along))
 rule("index_reduce.default")(functools.partial(_reducing, scatter_slices))
 
 
+def _is_measurable(low: float, high: float, bins: int, dtype: DType) -> bool:
+    """Whether the range has a width in this type, and a place in it can be found without overflow."""
+    limits = torch.finfo(TORCH_DTYPES[dtype])
+    return max(limits.eps * max(-low, high), limits.tiny) < high - low < limits.max / bins
+
+
 @rule("histc.default")
 def _histogram(b: Builder, x: Tensor, bins: int = 100, low: Any = 0, high: Any = 0) -> Tensor:
     # Without a range, eager looks at the data, and refuses any that is not finite.
     decline_if(not all(isinstance(item, int | float) for item in (bins, low, high)) or not low < high)
     decline_if(x.dtype.is_float and x.dtype is not x.dtype.wide)
     decline_if(not x.dtype.is_float and (int(low), int(high)) != (low, high))
+    decline_if(x.dtype.is_float and not _is_measurable(low, high, bins, x.dtype))
     x = b.reshape(x, [1, x.type.numel]).to(x.dtype if x.dtype.is_float else DType.I64)
     start, elements = b.constant(low, x.dtype), b.hint(x.shape[1])
     counted = (x >= start) & (x <= high)

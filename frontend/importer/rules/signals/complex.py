@@ -12,9 +12,12 @@ from typing import Any, NamedTuple
 import torch
 
 from braze.dialects.types import DType
-from braze.frontend.compat.internals import tree_leaves, tree_map
+from braze.frontend.compat.internals import tree_map
 from braze.frontend.importer.builder import Builder, Tensor, decline_if
+from braze.frontend.importer.promotion import result_type
 from braze.frontend.importer.registry import RULES, F, overloads
+
+aten = torch.ops.aten
 
 
 class Pair(NamedTuple):
@@ -28,9 +31,12 @@ COMPLEX_RULES: dict[Any, Callable[..., Any]] = {}
 BY_PARTS = """
     clone _to_copy prims.convert_element_type lift_fresh_copy copy.default neg where.self cat.default stack flip roll
     repeat tril triu sum.default sum.dim_IntList mean.default mean.dim cumsum.default index.Tensor index_select.default
-    gather.default embedding index_put.default scatter_add.default slice_scatter select_scatter slice_backward
-    select_backward diagonal_backward zeros zeros_like new_zeros
+    gather.default embedding index_put.default _unsafe_index_put scatter_add.default slice_scatter select_scatter
+    slice_backward select_backward diagonal_backward zeros zeros_like new_zeros
 """
+# The arguments that may be real beside a complex one, where those are not just the first.
+_OPERANDS = {aten.where.self: (1, 2)}
+_OPERANDS |= dict.fromkeys((aten.copy.default, aten.slice_scatter.default, aten.select_scatter.default), (0, 1))
 
 
 def complex_rule(names: str) -> Callable[[F], F]:
@@ -46,29 +52,26 @@ def _is_pair(x: Any) -> bool:
 
 
 def by_parts(op: Any, b: Builder, *args: Any, **kwargs: Any) -> Pair:
-    def part(at: int, x: Any) -> Any:
-        if isinstance(x, Pair):
-            return x[at]
-        # A real operand has no imaginary part. Conditions and indices are no operands.
-        is_operand = isinstance(x, Tensor) and (x.dtype.is_float or any(x is each for each in operands))
-        return b.constant(0, x.dtype, x.shape) if at and is_operand else x
+    def lifted(x: Any) -> Any:
+        return Pair(x, b.constant(0, x.dtype, x.shape)) if isinstance(x, Tensor) else x
 
-    operands = tree_leaves(
-        args[1:] if op is torch.ops.aten.where.self else args[: 2 if op is torch.ops.aten.copy.default else 1]
-    )
-    given = (tree_map(functools.partial(part, at), (args, kwargs), is_leaf=_is_pair) for at in range(2))
-    return Pair(*(RULES[op].build(b, *own, **keywords) for own, keywords in given))
+    def part(at: int) -> Any:
+        own, keywords = tree_map(lambda x: x[at] if _is_pair(x) else x, (operands, kwargs), is_leaf=_is_pair)
+        return RULES[op].build(b, *own, **keywords)
+
+    places = _OPERANDS.get(op, (0,))
+    operands = [tree_map(lifted, x, is_leaf=_is_pair) if at in places else x for at, x in enumerate(args)]
+    return Pair(part(0), part(1))
 
 
-def _pairs(b: Builder, *operands: Any) -> list[Pair]:
+def _pairs(b: Builder, *operands: Any, dtype: DType | None = None) -> list[Pair]:
     """Promoted as in eager, which gives a real operand an imaginary part of zero."""
-    dtypes = {x.dtype for x in tree_leaves(operands) if isinstance(x, Tensor) and x.rank}
-    dtype = b.out.dtype if b.out.dtype.is_float else DType.F64 if DType.F64 in dtypes or not dtypes else DType.F32
+    dtype = dtype or (b.out.dtype if b.out.dtype.is_float else DType.F64)
 
     def part(x: Any) -> Tensor:
         return x.to(dtype) if isinstance(x, Tensor) else b.constant(x, dtype)
 
-    return [Pair(*map(part, x if isinstance(x, Pair) else (x, 0))) for x in operands]
+    return [Pair(*map(part, x if _is_pair(x) else (x, 0))) for x in operands]
 
 
 def arithmetic(names: str, operands: int = 1) -> Callable[[F], F]:
@@ -106,19 +109,29 @@ def _over(x: Pair, y: Pair) -> Pair:
     scale = 1 / (large + small * ratio)
     real = wide.where(x.real + x.imag * ratio, x.real * ratio + x.imag)
     imag = wide.where(x.imag - x.real * ratio, x.imag * ratio - x.real)
-    zero = large.eq(0)
+    zero = y.real.eq(0) & y.imag.eq(0)
     return Pair(zero.where(x.real * math.inf, real * scale), zero.where(x.imag * math.inf, imag * scale))
 
 
 arithmetic("reciprocal")(lambda x: _over(_pairs(x.real.builder, 1)[0], x))
 arithmetic("_conj_physical conj_physical")(lambda x: Pair(x.real, -x.imag))
 arithmetic("angle")(lambda x: x.imag.apply("atan2", x.real))
-arithmetic("eq", 2)(lambda x, y: x.real.eq(y.real) & x.imag.eq(y.imag))
-arithmetic("ne", 2)(lambda x, y: x.real.ne(y.real) | x.imag.ne(y.imag))
 complex_rule("complex.default")(lambda b, real, imag: Pair(real, imag))
 complex_rule("polar.default")(lambda b, size, angle: Pair(size * angle.apply("cos"), size * angle.apply("sin")))
 complex_rule("ones ones_like new_ones")(lambda b, *_, **__: _pairs(b, 1)[0])
 complex_rule("full full_like new_full scalar_tensor")(lambda b, *args, **_: _pairs(b, args[-1])[0])
+
+
+@complex_rule("eq")
+def _equal(b: Builder, *operands: Any) -> Tensor:
+    dtype = result_type(*(x.real if _is_pair(x) else x for x in operands))
+    decline_if(dtype is DType.F16)
+    x, y = _pairs(b, *operands, dtype=dtype.wide)
+    same: Tensor = x.real.eq(y.real) & x.imag.eq(y.imag)
+    return same
+
+
+complex_rule("ne")(lambda *args: ~_equal(*args))
 
 
 @arithmetic("abs")
@@ -149,8 +162,7 @@ def _power(x: Pair, exponent: Any) -> Pair:
 
 @complex_rule("constant_pad_nd")
 def _pad(b: Builder, x: Pair, padding: Any, value: Any = 0) -> Pair:
-    (op,) = overloads("constant_pad_nd.default")
-    return by_parts(op, b, x, padding, value if isinstance(value, Pair) else Pair(value, 0))
+    return by_parts(aten.constant_pad_nd.default, b, x, padding, value if _is_pair(value) else Pair(value, 0))
 
 
 @complex_rule("masked_fill")

@@ -76,6 +76,8 @@ def _resize(kernel: Any, radius: int, backward: bool, b: Builder, x: Tensor, _: 
     for dim in (2, 3) if sizes[2] < sizes[0] else (3, 2):
         old, new, given = sizes[dim - 2 :: 2]
         inputs, outputs = (new, old) if backward else (old, new)
+        # Eager's kernels disagree on whether such a side is resampled.
+        decline_if(inputs == outputs and given not in (None, 1) and not corners)
         if inputs == outputs and not b.on_gpu:
             continue
         scale = (
