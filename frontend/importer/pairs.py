@@ -25,6 +25,8 @@ from braze.frontend.importer.rules.views import alias, stacked
 
 aten = torch.ops.aten
 
+# These see the same memory in another way.
+_REINTERPRETING = (aten.view_as_real.default, aten.view_as_complex.default, aten._conj.default)
 _PART_TYPES = {torch.complex64: DType.F32, torch.complex128: DType.F64}
 
 
@@ -113,34 +115,22 @@ class Pairs:
         """Raises `Decline` for what must be a call."""
         target, example, b = node.target, cast(Any, node.meta.get("val")), self._builder
         is_view = target in RULES and RULES[target].aliases and target is not aten.as_strided.default
-        moves = (aten.view_as_real.default, aten.view_as_complex.default, aten._conj.default)
-        decline_if(
-            not (is_view or target in (*moves, *COMPLEX_RULES) or (target in self._by_parts and target in RULES))
-        )
+        computes = target in COMPLEX_RULES or (target in self._by_parts and target in RULES)
+        decline_if(not (is_view or computes or target in _REINTERPRETING))
         decline_if(kwargs.get("pin_memory") or is_refused(node))
         for source in node.all_input_nodes:
             if is_complex(source.meta.get("val")) and isinstance(self._calls.env[source], Value):
                 self._unpack(self._calls.env[source], source.meta["val"])
+        if target in _REINTERPRETING:
+            return self._reinterpret(node, args[0], example)
         results = list(example) if isinstance(example, list | tuple) else [example]
-        args, kwargs = (
-            tree_map(self._operand, (args, kwargs)) if not is_view and target not in moves else (args, kwargs)
-        )
-        if target is aten.view_as_complex.default:
-            decline_if(not isinstance(args[0], Tensor) or not self.can_pack(example))
-            return self.hold(args[0])
-        if target in moves and not isinstance(args[0], Value):
-            # The gradient of a product takes the conjugate of a Python number.
-            decline_if(not isinstance(args[0], complex) or not all(map(self._takes_numbers, node.users)))
-            return args[0].conjugate()
-        if target in moves:
-            (real, imag), memory = self._packed[args[0]]
-            return self.hold(memory, example.is_conj(), Pair(real, -imag)) if is_complex(example) else memory
         b.outs = [self._part_type(x) if is_complex(x) else self._calls.type_of(x) for x in results]
         b.device, b.on_gpu, b.ordered = None, self._calls.device.type == "cuda", False
         decline_if(not all(isinstance(type, TensorType) and type.device is None for type in b.outs))
         if is_view:
             views = self._views(target, results, self._packed[args[0]], args[1:], kwargs)
             return views if isinstance(example, list | tuple) else views[0]
+        args, kwargs = tree_map(self._operand, (args, kwargs))
         if target in COMPLEX_RULES:
             found = COMPLEX_RULES[target](b, *args, **kwargs)
         else:
@@ -152,9 +142,17 @@ class Pairs:
         found = b.broadcast(found.real if isinstance(found, Pair) else found, b.out.shape)
         return b.pure("braze.convert", [found.value], b.out)
 
-    @staticmethod
-    def _takes_numbers(node: Node) -> bool:
-        return node.target in (aten.mul.Tensor, aten.div.Tensor)
+    def _reinterpret(self, node: Node, x: Any, example: Any) -> Any:
+        if node.target is aten.view_as_complex.default:
+            decline_if(not isinstance(x, Tensor) or not self.can_pack(example))
+            return self.hold(x)
+        if not isinstance(x, Value):
+            # The gradient of a product takes the conjugate of a Python number.
+            takes_numbers = all(user.target in (aten.mul.Tensor, aten.div.Tensor) for user in node.users)
+            decline_if(not isinstance(x, complex) or not takes_numbers)
+            return x.conjugate()
+        (real, imag), memory = self._packed[x]
+        return self.hold(memory, example.is_conj(), Pair(real, -imag)) if is_complex(example) else memory
 
     def _operand(self, x: Any) -> Any:
         if isinstance(x, Value):

@@ -34,7 +34,19 @@ def _extremum(b: Builder, scatter: Scatter, x: Tensor, values: Tensor, kind: str
     return found.eq(nothing).where(x, number_of(b, found, x.dtype))
 
 
-def _reduced(b: Builder, scatter: Scatter, x: Tensor, values: Tensor, reduce: str, include_self: bool) -> Tensor:
+def _reduced(
+    write: Callable[..., Tensor],
+    b: Builder,
+    x: Tensor,
+    dim: int,
+    indices: Tensor,
+    values: Tensor,
+    reduce: str,
+    include_self: bool = True,
+) -> Tensor:
+    def scatter(base: Tensor, written: Operand, combine: str | None) -> Tensor:
+        return write(b, base, dim, indices, written, combine=combine)
+
     decline_if(reduce not in ("sum", "mean", "amax", "amin") or x.dtype is DType.BOOL)
     if reduce in ("amax", "amin"):
         return _extremum(b, scatter, x, values, reduce[1:], include_self)
@@ -46,18 +58,8 @@ def _reduced(b: Builder, scatter: Scatter, x: Tensor, values: Tensor, reduce: st
     return count.eq(0).where(x, total / divisor if x.dtype.is_float else floor_divide(total, divisor))
 
 
-def _reducing(
-    write: Callable[..., Tensor], b: Builder, x: Tensor, dim: int, indices: Tensor, *how: Any, include_self: bool = True
-) -> Tensor:
-    def scatter(base: Tensor, values: Operand, combine: str | None) -> Tensor:
-        return write(b, base, dim, indices, values, combine=combine)
-
-    values, reduce = how
-    return _reduced(b, scatter, x, values, reduce, include_self)
-
-
-rule("scatter_reduce.two")(functools.partial(_reducing, scatter_along))
-rule("index_reduce.default")(functools.partial(_reducing, scatter_slices))
+rule("scatter_reduce.two")(functools.partial(_reduced, scatter_along))
+rule("index_reduce.default")(functools.partial(_reduced, scatter_slices))
 
 
 def _is_measurable(low: float, high: float, bins: int, dtype: DType) -> bool:

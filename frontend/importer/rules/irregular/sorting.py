@@ -5,7 +5,7 @@ is followed step by step. A CPU's cannot be, so there a rule serves only if noth
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -34,7 +34,7 @@ MOST_EXCHANGED = 4
 LEAST_SIFTED, SIFTED_SHARE, LEAST_BLOCK = 1 << 22, 8, 32
 
 
-def _fresh(b: Builder, x: Tensor, dim: int) -> Tensor:
+def _against_all(b: Builder, x: Tensor, dim: int) -> Tensor:
     """With `dim` moved to a new last dimension, and a size of 1 in its place."""
     d = coordinates(x.rank + 1)
     return b.view(x, [*replaced(x.shape, dim, 1), x.shape[dim]], replaced(d[:-1], dim, d[-1]))
@@ -42,11 +42,11 @@ def _fresh(b: Builder, x: Tensor, dim: int) -> Tensor:
 
 def _order(b: Builder, keys: Tensor, dim: int) -> Tensor:
     """The positions in a stable rising order. An element's place is the number of those that come before it."""
-    own, other = b.reshape(keys, [*keys.shape, 1]), _fresh(b, keys, dim)
+    own, other = b.reshape(keys, [*keys.shape, 1]), _against_all(b, keys, dim)
     here, there = (b.positions(x.shape, at).to(DType.I32) for x, at in ((own, dim), (other, keys.rank)))
     before = (other < own) | (other.eq(own) & (there < here))
     places = b.reduce("sum", before.to(DType.I32), [keys.rank], keep=False)
-    return b.reduce("sum", _fresh(b, places, dim).eq(here).where(there, 0), [keys.rank], keep=False)
+    return b.reduce("sum", _against_all(b, places, dim).eq(here).where(there, 0), [keys.rank], keep=False)
 
 
 @rule("sort.default sort.stable", fusible=False)
@@ -78,7 +78,7 @@ def _exchanges(count: int) -> Iterator[tuple[int, int, bool | None]]:
     yield from ((at, at, None) for at in places if at is not None)
 
 
-def _as_on_a_gpu(b: Builder, best: list[Tensor], values: Any, ordered: bool) -> list[Tensor]:
+def _as_on_a_gpu(best: list[Tensor], merit: Callable[[Tensor], Tensor], ordered: bool) -> list[Tensor]:
     """ATen lists those that beat the last by position, and then its equals. Then the network sorts that list."""
 
     def exchange(i: int, j: int, condition: Tensor) -> None:
@@ -97,7 +97,7 @@ def _as_on_a_gpu(b: Builder, best: list[Tensor], values: Any, ordered: bool) -> 
         if first is None:
             result.append(best[i])
         else:
-            better = values(best[i]) > values(best[j])
+            better = merit(best[i]) > merit(best[j])
             exchange(i, j, better if first else ~better)
     return result
 
@@ -116,7 +116,7 @@ def _by_rounds(b: Builder, x: Tensor, k: int, dim: int, largest: bool, ordered: 
     while len(best) < k:
         best.append(b.reduce("max", (placed < best[-1]).where(placed, DType.I64.limits[0]), [dim]))
     if b.on_gpu and (1 in b.used or not ordered):
-        best = _as_on_a_gpu(b, best, merit, ordered)
+        best = _as_on_a_gpu(best, merit, ordered)
     found = stacked(b, best, dim)
     return [number_of(b, turned(key_in(found)), x.dtype), position_in(found)]
 
@@ -155,9 +155,8 @@ def _by_blocks(b: Builder, x: Tensor, k: int, dim: int, largest: bool, ordered: 
 def _top(b: Builder, x: Tensor, k: Any, dim: int = -1, largest: bool = True, ordered: bool = True) -> list[Tensor]:
     decline_if(not x.rank or not isinstance(k, int) or k < 1 or not (b.on_gpu or (ordered and 1 not in b.used)))
     dim = x.dim(dim)
-    is_short = k <= (MOST_EXCHANGED if 1 in b.used or not ordered else MOST_ROUNDS) and x.shape[dim] in range(
-        MOST_ROW + 1
-    )
+    most = MOST_EXCHANGED if 1 in b.used or not ordered else MOST_ROUNDS
+    is_short = k <= most and x.shape[dim] in range(MOST_ROW + 1)
     return (_by_rounds if is_short else _by_blocks)(b, x, k, dim, largest, ordered)
 
 

@@ -24,6 +24,8 @@ from braze.frontend.importer.rules.pointwise import constant_of
 from braze.frontend.importer.rules.pooling import Window, windows_of
 from braze.frontend.importer.rules.views import stacked
 
+aten = torch.ops.aten
+
 # The most weights that one group of channels may have.
 MOST_WEIGHTS = 9
 # On a GPU, the sums for the gradients of more weights than this do not fit in registers.
@@ -35,11 +37,8 @@ LEAST_ROW = 16
 def _is_small(x: Sequence[int], weight: Sequence[Any], settings: Sequence[Any], on_gpu: bool) -> bool:
     """`x` has the sizes that were traced, and `settings` are the op's from `stride` on."""
     stride, padding, dilation, transposed, _, groups, *_ = settings
-    if (
-        transposed
-        or 0 in x
-        or not all(isinstance(size, int) for size in (*weight, *stride, *padding, *dilation, groups))
-    ):
+    is_static = all(isinstance(size, int) for size in (*weight, *stride, *padding, *dilation, groups))
+    if transposed or 0 in x or not is_static:
         return False
     fills_vectors = on_gpu or (x[-1] >= LEAST_ROW and stride[-1] == 1) or math.prod(x) <= FEW_ON_A_CPU
     return bool(fills_vectors and 0 < math.prod(weight) // groups <= MOST_WEIGHTS)
@@ -75,13 +74,9 @@ class Filter(NamedTuple):
         for within, *steps in self.taps(self.inputs):
             starts = [w.padding + w.span - 1 - step * w.dilation for step, w in zip(steps, windows, strict=True)]
             # Each tap of each op pads for itself, since a padded tensor with several readers would be stored.
-            moved = Tensor(
-                b, b.append("braze.insert", [zeros, x.value], [zeros.type], {"starts": (0, 0, *starts)}).result
-            )
-            yield (
-                (within, *steps),
-                b.view(moved, shape, [batch, channel // self.outputs * self.inputs + within, *index]),
-            )
+            moved = b.append("braze.insert", [zeros, x.value], [zeros.type], {"starts": (0, 0, *starts)}).result
+            source = channel // self.outputs * self.inputs + within
+            yield (within, *steps), b.view(Tensor(b, moved), shape, [batch, source, *index])
 
 
 def _dot(pairs: Iterator[tuple[Tensor, Tensor]]) -> Tensor:
@@ -109,9 +104,8 @@ def _without_zeros(b: Builder, grad: Tensor) -> Tensor:
 def _input_gradient(b: Builder, grad: Tensor, filter: Filter, shape: Sequence[Size]) -> Tensor:
     """Each tap's gradients, spread out to where the tap read."""
     (batch, channel, *places), windows = coordinates(grad.rank), filter.windows
-    zeros = b.constant(
-        0, grad.dtype, [*grad.shape[:2], *(n + 2 * w.padding for n, w in zip(shape[2:], windows, strict=True))]
-    )
+    padded = [size + 2 * w.padding for size, w in zip(shape[2:], windows, strict=True)]
+    zeros = b.constant(0, grad.dtype, [*grad.shape[:2], *padded])
     index = [at + w.padding for at, w in zip(places, windows, strict=True)]
 
     def pairs() -> Iterator[tuple[Tensor, Tensor]]:
@@ -127,7 +121,6 @@ def _input_gradient(b: Builder, grad: Tensor, filter: Filter, shape: Sequence[Si
 
 def _convolve_backward(b: Builder, grad: Tensor, x: Tensor, weight: Tensor, _: Any, *settings: Any) -> list[Any]:
     filter, others = Filter.of(x, weight, settings), [0, *range(2, x.rank)]
-
     grad = _without_zeros(b, grad)
 
     def total(terms: Tensor) -> Tensor:
@@ -138,11 +131,11 @@ def _convolve_backward(b: Builder, grad: Tensor, x: Tensor, weight: Tensor, _: A
 
 
 def small_convolution(*args: Any) -> Any:
-    return torch.ops.aten.convolution.default(*args)
+    return aten.convolution.default(*args)
 
 
 def small_convolution_backward(*args: Any) -> Any:
-    return torch.ops.aten.convolution_backward.default(*args)
+    return aten.convolution_backward.default(*args)
 
 
 RULES[small_convolution] = Rule(_convolve, cheap=True)
@@ -151,25 +144,22 @@ RULES[small_convolution_backward] = Rule(_convolve_backward)
 
 def rename_small_convolutions(graph: Graph) -> None:
     """For the partitioner, which goes by an op's name. These are cheap to compute again, and fuse."""
-    aten, renamed = torch.ops.aten, set()
+    if aten.convolution.default not in RULES:
+        return
+    renamed = set()
     for node in graph.nodes:
-        if (
-            node.target not in (aten.convolution.default, aten.convolution_backward.default)
-            or aten.convolution.default not in RULES
-        ):
+        if node.target not in (aten.convolution.default, aten.convolution_backward.default):
             continue
         is_forward = node.target is aten.convolution.default
         x, weight, _, *settings = node.args[not is_forward :]
         image, taps = examples([x, weight])
-        if not image.is_floating_point() or not _is_small(
-            list(map(size_hint, image.shape)), taps.shape, settings, image.is_cuda
-        ):
+        traced = list(map(size_hint, image.shape))
+        if not image.is_floating_point() or not _is_small(traced, taps.shape, settings, image.is_cuda):
             continue
+        fits_registers = image.is_cpu or taps.numel() // settings[5] <= MOST_TRAINED
         if is_forward and not is_refused(node):
             node.target = small_convolution
             renamed.add((x, weight))
         # Eager takes the gradient of whatever it has convolved.
-        elif (
-            not is_forward and (x, weight) in renamed and (image.is_cpu or taps.numel() // settings[5] <= MOST_TRAINED)
-        ):
+        elif not is_forward and (x, weight) in renamed and fits_registers:
             node.target = small_convolution_backward
