@@ -102,6 +102,13 @@ def is_emitted(kernel: Function) -> bool:
     return any(op.name == "loop.grid" for op in kernel.ops)
 
 
+def extents(kernel: Function) -> list[Size]:
+    """Of its axes, or once it is emitted of its grids. While none is 0, every launch has programs."""
+    axes = [kernel.attrs.get("loop.axes", {}), *(op.attrs["axes"] for op in kernel.ops if op.name == "loop.stage")]
+    grids = (op.attrs["programs"] for op in kernel.ops if op.name == "loop.grid")
+    return [*(extent for named in axes for extent in named.values()), *grids]
+
+
 def most_trips(loop: Op) -> Size:
     """What the counter of an `scf.for` stays below."""
     end = loop.operands[1].op

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from braze.dialects.algebra.facts import Facts
 from braze.dialects.graph import Module, Op, walk
 from braze.dialects.mlir.lowered import is_lowered
-from braze.dialects.ops.host import is_bufferized, stream_of, type_of
+from braze.dialects.ops.host import is_bufferized, stream_of
+from braze.dialects.ops.loop import extents
 from braze.dialects.target import Gpu
 from braze.dialects.types import TensorType
 from braze.passes.base import Pass
@@ -15,12 +16,6 @@ from braze.passes.host.capture import Costs, is_elsewhere, is_step
 # A kernel that starts early may crowd onto the processors that are free first. Longer ones lose more by that than they
 # gain, unless they have weights to fetch for a product.
 BRIEF_US = 6.0
-
-
-def _always_runs(launch: Op, facts: Facts) -> bool:
-    """A launch with no programs is left out."""
-    types = (type for type in map(type_of, launch.operands) if isinstance(type, TensorType))
-    return all(facts.nonnegative(size - 1) for type in types for size in type.shape)
 
 
 def _gaining(module: Module, steps: list[Op]) -> set[str]:
@@ -73,7 +68,8 @@ class OverlapLaunches(Pass):
             own = {at for at, value in enumerate(op.operands) if place[value].base in constant}
             name, is_gate = op.attrs["kernel"], stream_of(op) not in gated
             early[name] = set() if is_gate else early.get(name, own) & own
-            if is_gate and _always_runs(op, facts):
+            # A launch with no programs is left out.
+            if is_gate and all(facts.nonnegative(extent - 1) for extent in extents(module.kernels[name])):
                 gated.add(stream_of(op))
         for name in gaining:
             module.kernels[name].attrs["loop.waits"] = True

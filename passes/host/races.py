@@ -11,6 +11,7 @@ from braze.dialects.graph import Module, Op, Value
 from braze.dialects.ops.callees import callee
 from braze.dialects.ops.definitions import require
 from braze.dialects.ops.host import stream_count, stream_of, type_of
+from braze.dialects.ops.loop import extents
 from braze.dialects.types import TensorType
 
 # A set of steps, with a bit for each position in the program.
@@ -78,8 +79,7 @@ def check_overlaps(module: Module) -> None:
         if op.name == "host.call":
             gated = gated if op.attrs["kind"] == "library" and not callee(op.attrs["target"]).is_foreign else set()
         elif not (early := module.kernels[op.attrs["kernel"]].attrs.get("loop.early")):
-            shapes = (type.shape for type in map(type_of, op.operands) if isinstance(type, TensorType))
-            if all(facts.nonnegative(size - 1) for shape in shapes for size in shape):
+            if all(facts.nonnegative(extent - 1) for extent in extents(module.kernels[op.attrs["kernel"]])):
                 gated.add(stream_of(op))
         else:
             require(op, stream_of(op) in gated, "may start before work from outside the program has ended")

@@ -63,3 +63,22 @@ func.func @fallback(%x: !m, %gains: !v) -> (!v, !v) {
   return %z, %y : !v, !v
 }
 func.func private @sorted(!v) -> !v attributes {braze.target = "aten.msort.default", braze.kind = "fallback", braze.args = [{operand = 0}]}
+
+// -----
+
+// The first kernel has no programs at s0 = 2, although none of its tensors is empty. So the next is a gate too.
+// CHECK-LABEL: @idle
+// CHECK-NOT: loop.early
+// CHECK: loop.waits
+// CHECK-NOT: loop.early
+!t = tensor<?xf32, {sizes = ["s0"]}>
+!tail = tensor<?xf32, {sizes = ["s0 - 2"]}>
+module attributes {braze.symbols = {s0 = {min = 2, hint = 64}}} {
+  func.func @idle(%cache: !t, %gains: !t) -> !t {
+    %ones = "braze.constant"() {value = 1.0} : () -> !tail
+    %new = "braze.insert"(%cache, %ones) {starts = [2]} : (!t, !tail) -> !t
+    %y = "braze.mul"(%new, %gains) : (!t, !t) -> !t
+    "braze.assign"(%cache, %new) : (!t, !t) -> ()
+    return %y : !t
+  }
+}
