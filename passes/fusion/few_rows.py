@@ -133,6 +133,7 @@ class _Copier:
             program.register(reader)
         for step in steps:
             step.position = -1
+            del program.writers[step.results[0]]
         return True
 
     def _apart_us(self, steps: Sequence[Step], readers: Sequence[Step]) -> float:

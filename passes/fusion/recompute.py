@@ -101,6 +101,8 @@ def recomputed(producer: Step, reader: Step, shares_loops: bool) -> tuple[Kernel
     With `shares_loops`, a reduction of the producer's runs along an axis that the reader reduces, if one is as long.
     """
     source, (tensor, *_) = kernel_of(producer).nest, producer.results
+    if tensor in initial_values([reader]).values():
+        raise Refused("one updates the other's result in place")
     strides, nest = _strides(kernel_of(producer)), unmasked(reader, tensor)
     loads = reads(nest, tensor)
     if any(load.mask or load.checks for load in loads):

@@ -73,6 +73,15 @@ def test_a_product_that_two_kernels_read_at_one_index_is_computed_once(device):
     assert graph.stages["fuse-independent"].count('"loop.contract"') == 1
 
 
+def test_products_that_are_written_into_or_have_one_tensor_on_both_sides(device):
+    def f(x, w, banned):
+        logits, other, rows = F.linear(x, w), F.linear(-x, w), w + 1
+        logits[:, banned], other[:, 5:9] = -torch.inf, 7
+        return logits, other, rows[:1] @ rows.T
+
+    check(f, *whole((1, WIDTH), (200, WIDTH), device=device), torch.tensor([3, 9], device=device), simulate=None)
+
+
 def test_counters_that_others_read_are_advanced_in_place_by_one_launch(device):
     def f(x, counters):
         for counter in counters:
