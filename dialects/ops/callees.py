@@ -44,7 +44,7 @@ class Callee(NamedTuple):
 _OPS = {
     "is_library": """
         mm bmm addmm addbmm baddbmm addmv mv dot vdot _addmm_activation _int_mm _scaled_mm _scaled_mm_v2 _grouped_mm
-        _scaled_grouped_mm _weight_int4pack_mm _weight_int8pack_mm _trilinear _euclidean_dist
+        _scaled_grouped_mm _weight_int4pack_mm* _weight_int8pack_mm _trilinear _euclidean_dist
         convolution _convolution convolution_backward cudnn_convolution cudnn_convolution_transpose conv_tbc
         *attention* _transformer_encoder_layer_fwd _cudnn_rnn _cudnn_rnn_backward
         _fft_r2c _fft_c2c _fft_c2r

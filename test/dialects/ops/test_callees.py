@@ -12,7 +12,8 @@ from braze.dialects.ops.callees import Callee, callee
 @pytest.mark.parametrize(
     ("target", "properties"),
     [
-        ("aten.mode.default", "is_library may_wait"),
+        ("aten.mode.default", "is_library may_wait is_exact"),
+        ("aten._weight_int4pack_mm_for_cpu.default", "is_library"),
         ("aten.div.Tensor_mode", ""),
         ("aten.linalg_eigh.default", "may_wait"),
         ("aten.mm.default", "is_library is_product takes_out"),
