@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from braze.dialects.graph import Module, Value
 from braze.passes.base import Pass
@@ -20,8 +20,11 @@ from braze.passes.schedule.cores import is_product
 # The most kernels that one is copied into, and the most that are copied together.
 MOST_READERS, MOST_STEPS = 4, 4
 
-# For each reader, its new kernel and where its operands stand among those of all the steps. Then the two prices.
-Outcome = tuple[list[tuple[Kernel, list[int]]], float, float] | None
+
+class _Copies(NamedTuple):
+    # For each reader, its new kernel and where its operands stand among those of all the steps.
+    readers: list[tuple[Kernel, list[int]]]
+    reason: str
 
 
 def _multiplies(kernel: Kernel) -> bool:
@@ -34,7 +37,7 @@ class _Copier:
     def __init__(self, program: Program) -> None:
         self._program = program
         # Layers repeat, and so do the questions asked of them.
-        self._outcomes: dict[tuple[Any, ...], Outcome] = {}
+        self._outcomes: dict[tuple[Any, ...], _Copies | None] = {}
         # The steps that hold a product of few rows, and nothing else that reduces.
         self._holders = {
             step: None
@@ -104,7 +107,10 @@ class _Copier:
         return (step for step in writers if step not in steps and set(steps).issuperset(self._readers(step)))
 
     def _copy(self, steps: list[Step], readers: list[Step], once: Value | None = None) -> bool:
-        """Compute `steps`, the latest first, in each reader and drop them, if that is cheaper."""
+        """Compute `steps`, the latest first, in each reader and drop them, if that is cheaper.
+
+        No element of `once` may then be computed in two places.
+        """
         program, everything = self._program, [*steps, *readers]
         if len(readers) > MOST_READERS or len({kernel_of(step).device for step in everything}) > 1:
             return False
@@ -115,20 +121,15 @@ class _Copier:
             *((s.kernel, s.product is None, *map(places.get, (*s.operands, *s.results))) for s in everything),
         )
         if key not in self._outcomes:
-            found = self._cheaper(steps, readers, once)
-            news = [(kernel_of(step), [places[value] for value in step.operands]) for step in found or ()]
-            self._outcomes[key] = (news, self._together_us(found), self._apart_us(steps, readers)) if found else None
+            self._outcomes[key] = self._outcome(steps, readers, once, places)
         if not (outcome := self._outcomes[key]):
             return False
-        news, *us = outcome
         for step in everything:
             if step.product:
-                note(
-                    program.module, step.product, "generated", "about {:.0f} us fused, and {:.0f} us apart".format(*us)
-                )
+                note(program.module, step.product, "generated", outcome.reason)
             for value in step.operands:
                 program.readers[value].pop(step, None)
-        for reader, (kernel, operands) in zip(readers, news, strict=True):
+        for reader, (kernel, operands) in zip(readers, outcome.readers, strict=True):
             reader.kernel, reader.operands, reader.product = kernel, [values[at] for at in operands], None
             program.register(reader)
         for step in steps:
@@ -143,12 +144,14 @@ class _Copier:
     def _together_us(self, readers: Sequence[Step]) -> float:
         """They may yet share a launch."""
         program, results = self._program, {value for step in readers for value in step.results}
-        us = sum(map(self._program.step_us, readers))
+        us = sum(map(program.step_us, readers))
         if len(readers) == 1 or any(results.intersection(step.operands) for step in readers):
             return us
         return min(us, program.kernel_us(program.intern(side_by_side(readers)[0])))
 
-    def _cheaper(self, steps: list[Step], readers: list[Step], once: Value | None) -> list[Step] | None:
+    def _outcome(
+        self, steps: list[Step], readers: list[Step], once: Value | None, places: dict[Value, int]
+    ) -> _Copies | None:
         try:
             if once and not are_disjoint([unmasked(reader, once) for reader in readers], once):
                 return None
@@ -156,8 +159,11 @@ class _Copier:
         except Refused:
             return None
         found = [min(choice, key=self._program.step_us) for choice in choices]
-        together = self._together_us(found)
-        return found if together < math.inf and together <= self._apart_us(steps, readers) else None
+        together, apart = self._together_us(found), self._apart_us(steps, readers)
+        if together == math.inf or together > apart:
+            return None
+        kernels = [(kernel_of(step), [places[value] for value in step.operands]) for step in found]
+        return _Copies(kernels, f"about {together:.0f} us fused, and {apart:.0f} us apart")
 
     def _copied(self, steps: list[Step], reader: Step, shares_loops: bool) -> Step:
         for step in (step for step in steps if step.results[0] in reader.operands):

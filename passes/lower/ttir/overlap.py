@@ -86,9 +86,10 @@ class EarlyPartLowering(PartLowering):
                         starts[load.operands[0], step][start] = size
         for (tensor, step), sizes in starts.items():
             for start, size in sizes.items():
+                if not (isinstance(step, int) and step > 0 and step % size == 0):
+                    continue
                 # The copies of an unrolled loop share a trip between them.
-                whole = isinstance(step, int) and step > 0 and step % size == 0
-                if whole and isinstance(step, int) and all(start + at in sizes for at in range(0, step, size)):
+                if all(start + at in sizes for at in range(0, step, size)):
                     divisor = math.gcd(self._indices.facts.divisor(start), step) * tensor.dtype.itemsize
                     if divisor % ALIGNMENT == 0 and PROGRAM in expr.symbols(start):
                         yield _Walked(tensor, start, step * expr.maximum(trips, 0))
