@@ -228,11 +228,15 @@ def _dot(op: TtirOp) -> Function:
 
     def matrix(x: Array, shape: tuple[int, ...]) -> Array:
         # A double holds every sum of bytes exactly.
-        x = decode(x, left.element) if is_float(left.element) else x.astype(np.float64)
-        return expand(as_tf32(x) if cut else x, (len(x), *shape))
+        x = decode(x, left.element) if is_float(left.element) else x
+        return expand((as_tf32(x) if cut else x).astype(np.float64), (len(x), *shape))
 
-    def multiply(a: Array, b: Array, before: Array) -> Array:
-        return before + (matrix(a, left.shape) @ matrix(b, right.shape)).astype(DTYPES[total.element])
+    def multiply(a: Array, b: Array, sums: Array) -> Array:
+        a, b = matrix(a, left.shape), matrix(b, right.shape)
+        # 16 terms at a time, as tensor cores take them, so that a sum does not depend on its tile's shape.
+        for at in range(0, left.shape[1], 16):
+            sums = sums + (a[:, :, at : at + 16] @ b[:, at : at + 16]).astype(DTYPES[total.element])
+        return sums
 
     return multiply
 
