@@ -147,6 +147,11 @@ def _makes_scores(product: Node, options: Options) -> bool:
     return repays or options.products == "fused"
 
 
+def _is_asked_for(scores: Scores) -> bool:
+    """By a call of attention. A user's own `matmul` may be one product for a single row and a batch for several."""
+    return bool(scores.find(aten._safe_softmax.default, scores_of, wide_bmm))
+
+
 def find_scores(graph: Graph, options: Options) -> list[Scores]:
     found: list[Scores] = []
     taken: set[Node] = set()
@@ -155,7 +160,8 @@ def find_scores(graph: Graph, options: Options) -> list[Scores]:
         if not _makes_scores(product, options) or not taken.isdisjoint(product.args[-2:]):
             continue
         search = _Search(product, options)
-        if search.follow(product) and search.follow_gradients() and (scores := search.finished()):
+        scores = search.finished() if search.follow(product) and search.follow_gradients() else None
+        if scores and (_is_asked_for(scores) or not options.batch_invariant):
             # Two products may meet in one set of weights.
             for other in [other for other in found if not other.nodes.isdisjoint(scores.nodes)]:
                 found.remove(other)

@@ -221,7 +221,7 @@ def _chunk(module: GraphModule, product: Node, options: Options) -> str | None:
 
 def chunk_wide_products(module: GraphModule, options: Options, trains: bool) -> None:
     """`module` is a joint graph if it `trains`, and else one for inference."""
-    nodes = module.graph.nodes if options.products != "library" else ()
+    nodes = module.graph.nodes if options.products != "library" and not options.batch_invariant else ()
     for product in [node for node in nodes if _is_wide(node, options, trains)]:
         if product.users and (why := _chunk(module, product, options)) and result_bytes(product) >= LEAST_BYTES:
             product.meta[NOTE] = _note(product, f"not in chunks: {why}")

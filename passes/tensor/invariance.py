@@ -13,7 +13,7 @@ from braze.dialects.ops.callees import callee
 from braze.dialects.ops.tensor import CALL, CONTRACT, contract_sizes, coordinates
 from braze.dialects.reducers import reducer_of
 from braze.dialects.target import Gpu
-from braze.dialects.types import DType, TensorType
+from braze.dialects.types import OBJECT, DType, TensorType
 from braze.passes.base import Pass
 
 # Past this, the anchor of a grid could overflow.
@@ -43,6 +43,15 @@ class _Rewrite:
         return self.ops
 
 
+class _BiasApart(_Rewrite):
+    """Rounds a product before it adds the bias, as `linear` does for strided rows. A single row is never strided."""
+
+    def rewrite(self) -> list[Op]:
+        op, (left, right, bias) = self._op, self._op.operands
+        product = self._add("contract", [left, right], op.result.dtype, op.result)
+        return self._finish(self._add("add", [product, bias], DType.F32))
+
+
 class _InParts(_Rewrite):
     """Cuts a deep product into a batch of shallower ones, whose sums are then added from the first to the last."""
 
@@ -58,10 +67,8 @@ class _InParts(_Rewrite):
         left = self._view(left, (batch * parts, rows, length), [*outer, *[d1] * (rank > 1), start + d2])
         right = self._view(right, (batch * parts, length, columns), [*outer, start + d1, *[d2] * has_columns])
         like = Value(TensorType.dense((batch * parts, rows, columns), wide, left.tensor.device))
-        sums, place = (
-            self._add("contract", [left, right], wide, like, fixed=True),
-            coordinates(len(op.result.tensor.shape)),
-        )
+        sums = self._add("contract", [left, right], wide, like, fixed=True)
+        place = coordinates(len(op.result.tensor.shape))
         first, row, column = [0] * (rank < 3) + [0] * (rank < 2) + list(place) + [0] * (not has_columns)
         terms = [self._view(sums, op.result.tensor.shape, (first * parts + at, row, column)) for at in range(parts)]
         total = functools.reduce(lambda a, b: self._add("add", [a, b], wide), terms)
@@ -81,6 +88,26 @@ def _parts(module: Module, product: Op) -> int:
     return math.gcd(depth // 16, MOST_PARTS) if depth > MOST_WHOLE and depth % 16 == 0 else 1
 
 
+def _fixed(module: Module, product: Op) -> list[Op]:
+    """The ops that go before it."""
+    scales = {name: product.attrs[name] for name in ("alpha", "beta") if product.attrs.get(name, 1) != 1}
+    if product.operands[2:] and product.result.dtype.bits == 16 and not scales:
+        plain, add = _BiasApart(product).rewrite()
+        return [*_fixed(module, plain), plain, add]
+    product.attrs, parts = scales | {"fixed": True}, _parts(module, product)
+    return _InParts(product).rewrite(parts) if parts > 1 and 0 not in product.result.tensor.shape else []
+
+
+class _InOrder(_Rewrite):
+    """Takes a running sum term by term. On a grid, a large term would round away the small results before it."""
+
+    def rewrite(self) -> list[Op]:
+        terms = self._add("convert", self._op.operands, DType.F64)
+        attrs = {"kind": "sum", "dim": self._op.attrs["dim"], "ordered": True}
+        sums = self._add("scan", [terms, self._number(1.0, terms)], DType.F64, **attrs)
+        return self._finish(self._add("convert", [sums], self._op.result.dtype.wide))
+
+
 class _ExactSum(_Rewrite):
     """Rounds each term to a grid on which f64 adds them all exactly, and so in any order.
 
@@ -95,7 +122,7 @@ class _ExactSum(_Rewrite):
 
     def rewrite(self) -> list[Op]:
         op, (source,), wide = self._op, self._op.operands, DType.F64
-        dims = op.attrs["dims"] if "dims" in op.attrs else (op.attrs["dim"],)
+        dims = op.attrs["dims"]
         shape = [1 if dim in dims else size for dim, size in enumerate(source.tensor.shape)]
         row = Value(TensorType.dense(shape, wide, source.tensor.device))
         size = self._add("abs", [source], source.dtype.wide)
@@ -103,11 +130,11 @@ class _ExactSum(_Rewrite):
         count = self._add("iota", [], DType.I64, row, value=4 * expr.product(source.tensor.shape[dim] for dim in dims))
         count = self._add("convert", [count], wide)
         anchor = self._add("mul", [self._add("convert", [peak], wide), count], wide)
-        terms, attrs = self._add("convert", [source], wide), {k: v for k, v in op.attrs.items() if k != "ordered"}
+        terms = self._add("convert", [source], wide)
 
         def total(terms: Value, anchor: Value) -> tuple[Value, Value]:
             on_grid = self._add("sub", [self._add("add", [terms, anchor], wide), anchor], wide)
-            return self._add(op.name.removeprefix("braze."), [on_grid], wide, op.result, **attrs), on_grid
+            return self._add("reduce", [on_grid], wide, op.result, kind="sum", dims=dims), on_grid
 
         if source.dtype is wide:
             anchor = self._below(anchor, LARGEST_ANCHOR, anchor)
@@ -120,8 +147,9 @@ class _ExactSum(_Rewrite):
         return self._finish(result)
 
 
-def _has_floats(values: list[Value]) -> bool:
-    return any(isinstance(value.type, TensorType) and value.dtype.is_float for value in values)
+def _may_round(value: Value) -> bool:
+    """A complex tensor is an object."""
+    return value.type == OBJECT or (isinstance(value.type, TensorType) and value.dtype.is_float)
 
 
 def _doubt(op: Op) -> str | None:
@@ -131,8 +159,10 @@ def _doubt(op: Op) -> str | None:
     if op.name == CONTRACT and op.result.dtype.is_float:
         return "products='library'"
     if op.name == CALL:
-        exact = op.attrs["kind"] == "host" or callee(op.attrs["target"]).is_exact or not _has_floats(op.operands)
-        return None if exact else "it is a call"
+        if op.attrs["kind"] == "host" or callee(op.attrs["target"]).is_exact:
+            return None
+        may_draw = op.attrs.get("effect") and op.results
+        return "it is a call" if may_draw or any(map(_may_round, op.operands)) else None
     if op.name == "braze.scatter":
         return "its additions are atomic" if op.attrs.get("combine") == "sum" and op.result.dtype.is_float else None
     if op.name in ("braze.reduce", "braze.scan") and op.result.dtype.is_float:
@@ -145,8 +175,8 @@ def _doubt(op: Op) -> str | None:
 class FixOrder(Pass):
     """In a module with `braze.batch_invariant`, make no sum depend on the sizes that it does not run along.
 
-    Sums become exact, so that any schedule gives the same bits. Matrix products become `fixed`. The attribute
-    `braze.not_invariant` names the ops for which neither works.
+    Sums become exact, so that any schedule gives the same bits. Running sums become `ordered`, and matrix products
+    `fixed`. The attribute `braze.not_invariant` names the ops for which none of these works.
 
         %s = braze.reduce %x {kind = "sum"}      ->      %c = 4 * n * max(abs(%x))
                                                          %s = braze.reduce ((f64(%x) + %c) - %c) {kind = "sum"}
@@ -161,12 +191,10 @@ class FixOrder(Pass):
         for op in module.main.ops:
             adds = op.name in ("braze.reduce", "braze.scan") and op.attrs["kind"] == "sum" and len(op.operands) == 1
             if op.name == CONTRACT and op.result.dtype.is_float and module.attrs.get("braze.products") != "library":
-                op.attrs = {name: op.attrs[name] for name in ("alpha", "beta") if name in op.attrs} | {"fixed": True}
-                if (parts := _parts(module, op)) > 1 and 0 not in op.result.tensor.shape:
-                    ops += _InParts(op).rewrite(parts)
+                ops += _fixed(module, op)
             elif adds and op.result.dtype.is_float:
                 if 0 not in op.operands[0].tensor.shape:
-                    ops += _ExactSum(op).rewrite()
+                    ops += (_ExactSum if op.name == "braze.reduce" else _InOrder)(op).rewrite()
             elif doubt := _doubt(op):
                 name = op.attrs["target"].removeprefix("object.") if op.name == CALL else op.loc.origin or op.name
                 doubts.append(f"{name} at {op.loc}: {doubt}")

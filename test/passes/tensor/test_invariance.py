@@ -46,6 +46,12 @@ def test_at_every_size_and_type(device, dtype):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_under_a_gpus_plans(device, dtype):
+    _alike_at((1, 3, 16, 200), dtype, device, 136, simulate="sm_90" if device == "cpu" else None)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_a_sequence_has_the_same_logits_in_any_batch(device, dtype):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_attention_heads": 4, "num_key_value_heads": 2}
@@ -93,15 +99,40 @@ def test_sums_are_exact_in_any_order_and_keep_infinities(device, dtype):
     assert_same(total(x[:, torch.randperm(300)]), total(x), rtol=0.0)
 
 
+def test_a_slice_of_one_sequence_rounds_as_the_strided_slices_of_several_do(device):
+    def f(h, w, bias, v):
+        return F.linear(h[:, -1:], w.T, bias), (h[:, :20] @ w * 0.37).relu() @ v
+
+    h, *weights = (torch.randn(shape, device=device).bfloat16() for shape in [(3, 24, 32), (32, 40), (40,), (40, 16)])
+    alone, among = (compile_afresh(f, batch_invariant=True, simulate=None)(x, *weights) for x in (h[2:].clone(), h))
+    assert all(torch.equal(one[0], several[2]) for one, several in zip(alone, among, strict=True))
+
+
+def test_a_large_term_leaves_the_running_sums_before_it_alone(device):
+    x = torch.tensor([[1, 2, -1e30, 0], [1e-30, 1, math.inf, 1]], device=device)
+    check(lambda x: x.cumsum(-1), x, batch_invariant=True, rtol=0.0)
+
+
+def test_a_wide_product_is_not_cut_into_chunks(device):
+    def f(x, w, labels):
+        return F.cross_entropy(x @ w, labels, reduction="none")
+
+    args = torch.randn(8, 300, device=device), torch.randn(300, 600, device=device), torch.arange(8, device=device)
+    (graph,) = check(f, *args, batch_invariant=True, products="fused", simulate=None, rtol=1e-4, atol=1e-3).graphs
+    assert graph.not_invariant == []
+
+
 def test_what_cannot_be_promised_is_named_and_refused_when_strict(device):
     def f(x, kernel):
-        return F.conv1d(x, kernel).prod(-1).sort().values
+        spectrum = torch.fft.fft(torch.view_as_complex(kernel))
+        return F.conv1d(x, kernel).prod(-1).sort().values, spectrum, torch.randperm(2, device=device)
 
     args = torch.randn(2, 3, 8, device=device), torch.randn(4, 3, 2, device=device)
     with braze.explain() as report:
         compile_afresh(f, batch_invariant=True)(*args)
     names = [doubt.split(" at ")[0] for doubt in report.graphs[0].not_invariant]
-    assert names == ["aten.convolution.default", "aten.prod.dim_int"]
-    assert str(report).count("not batch-invariant: ") == 2
+    ops = "_fft_c2c.default convolution.default prod.dim_int randperm.default"
+    assert names == [f"aten.{op}" for op in ops.split()]
+    assert str(report).count("not batch-invariant: ") == len(names)
     with pytest.raises(Exception, match=r"may depend on the batch:\s+aten.convolution"):
-        compile_afresh(f, batch_invariant=True, strict=True)(*args)
+        compile_afresh(F.conv1d, batch_invariant=True, strict=True)(*args)
