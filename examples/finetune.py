@@ -36,7 +36,8 @@ if args.parallel:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group()
     rank, ranks = dist.get_rank(), dist.get_world_size()
-tokens = AutoTokenizer.from_pretrained(args.model)(args.text.read_text(), return_tensors="pt", verbose=False).input_ids
+text = args.text.read_text(encoding="utf-8-sig")
+tokens = AutoTokenizer.from_pretrained(args.model)(text, return_tensors="pt", verbose=False).input_ids
 if tokens.shape[1] < args.length:
     raise SystemExit(f"{args.text} has fewer than {args.length} tokens")
 batches = tokens.to(device).unfold(1, args.length, args.length).unbind(1)

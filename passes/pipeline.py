@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from braze.dialects.graph import IRError, Module
 from braze.dialects.mlir import text
+from braze.dialects.mlir.writer import Writer
 from braze.passes import clock
 from braze.passes.base import Pass
 from braze.passes.blame import blame
@@ -56,6 +57,7 @@ PASSES: dict[str, type[Pass]] = {step.name: type(step) for step in (*default_pip
 
 def run_levels(module: Module, levels: Iterable[Sequence[Pass]], stages: dict[str, str] | None = None) -> None:
     """Run the passes, and verify through MLIR after each level. `stages` receives the text after each pass."""
+    shown: dict[str, str] = {}
     for level in levels:
         for step in level:
             try:
@@ -64,7 +66,10 @@ def run_levels(module: Module, levels: Iterable[Sequence[Pass]], stages: dict[st
                     step.run(module)
                 if stages is not None:
                     with clock.phase(SHOWING):
-                        stages[step.name] = text.format(module)
+                        # Most passes change nothing, and MLIR takes far longer than the writer.
+                        if (written := Writer().module(module)) not in shown:
+                            shown = {written: text.format(module)}
+                        stages[step.name] = shown[written]
                 elif step is level[-1]:
                     text.to_mlir(module)
             except Exception as error:

@@ -24,8 +24,8 @@ from braze.runtime.signatures.layouts import extent_bytes
 
 # Sizes at which bandwidth is measured. The last is far more than any cache holds.
 LEVELS = (16 << 10, 128 << 10, 1 << 20, 8 << 20, 32 << 20, 256 << 20)
-# The side of the square product at which arithmetic is measured.
-SIDES = {"cpu": 512, "cuda": 4096}
+# The sides of the square products at which arithmetic is measured. On a busy CPU, only a short one runs undisturbed.
+SIDES = {"cpu": (256, 512), "cuda": (4096,)}
 REPEATS = 3
 # Those measurements are of torch's ops, which fall short of the hardware. Steps were seen to beat them by 1.16 times.
 HEADROOM = 1.25
@@ -69,12 +69,12 @@ def _bytes_per_us(timer: Timer, level: int) -> float:
 def _operations_per_us(timer: Timer, itemsize: int) -> float:
     """A GPU's tensor cores are taken to double their rate each time that the elements halve."""
     if (key := (timer.device, "operations", itemsize)) not in _rates:
-        on_gpu, side = timer.device.type == "cuda", SIDES[timer.device.type]
+        on_gpu, sides = timer.device.type == "cuda", SIDES[timer.device.type]
         # A CPU without instructions for 16 bits is quickest in 32.
         dtypes = [torch.bfloat16] if on_gpu else [torch.float32] + [torch.bfloat16] * (itemsize < 4)
-        squares = (torch.ones(side, side, dtype=dtype, device=timer.device) for dtype in dtypes)
-        us = min(timer.time_us(functools.partial(torch.mm, square, square), REPEATS) for square in squares)
-        _rates[key] = 2 * side**3 / us * (2 / itemsize if on_gpu else max(1, 2 / itemsize))
+        squares = (torch.ones(side, side, dtype=dtype, device=timer.device) for dtype in dtypes for side in sides)
+        rate = max(2 * len(x) ** 3 / timer.time_us(functools.partial(torch.mm, x, x), REPEATS) for x in squares)
+        _rates[key] = rate * (2 / itemsize if on_gpu else max(1, 2 / itemsize))
     return _rates[key]
 
 

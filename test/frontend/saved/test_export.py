@@ -57,7 +57,9 @@ def test_sizes_may_be_several_and_derived_and_a_convolution_takes_any_batch(devi
 def test_a_file_that_is_no_program_is_refused(tmp_path, capsys):
     torch.save(torch.ones(2), tmp_path / "weights.pt2")
     (tmp_path / "cut.pt2").write_bytes((tmp_path / "weights.pt2").read_bytes()[:200])
-    for name, reason in {"weights": "torch cannot load", "cut": "is truncated", "absent": "No such file"}.items():
+    (tmp_path / "changed.pt2").write_bytes((tmp_path / "weights.pt2").read_bytes().replace(b"little", b"lettle"))
+    reasons = {"weights": "torch cannot load", "cut": "is truncated", "changed": "is damaged", "absent": "No such file"}
+    for name, reason in reasons.items():
         assert cli.main(["import", str(tmp_path / f"{name}.pt2")]) == 1
         assert reason in capsys.readouterr().err
 
