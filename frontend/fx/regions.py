@@ -32,14 +32,37 @@ def _has_varying_floats(region: GraphModule) -> bool:
     return any(isinstance(node.meta.get("example_value"), torch.SymFloat) for node in nodes)
 
 
-def inline_regions(graph: GraphModule) -> None:
-    """In Dynamo's graph: those that are called once, take floats that vary, or write an operand such as a cache.
+def _mistraced(graph: GraphModule) -> set[GraphModule]:
+    """The subgraphs to which AOTAutograd would give wrong gradients if they stayed regions.
 
-    In the caller, such a write stays in place, and is part of what a CUDA graph replays.
+    It keeps one trace of a region whatever the grad mode. And one that a checkpoint runs again draws other numbers.
+    """
+    seen = set[tuple[GraphModule, bool, bool]]()
+    pending = [(graph, torch.is_grad_enabled(), False)]
+    while pending:
+        if (visit := pending.pop()) in seen:
+            continue
+        seen.add(visit)
+        module, grad, repeated = visit
+        for node in module.graph.nodes:
+            name = getattr(node.target, "__name__", "")
+            grad = bool(node.args[0]) if name == "_set_grad_enabled" else grad
+            held = (operator.attrgetter(str(x.target))(module) for x in node.all_input_nodes if x.op == "get_attr")
+            pending += [(x, grad, repeated or "checkpoint" in name) for x in held if isinstance(x, GraphModule)]
+    ways = Counter(module for module, _, _ in seen)
+    return {module for module, _, repeated in seen if repeated or ways[module] > 1}
+
+
+def inline_regions(graph: GraphModule) -> None:
+    """In Dynamo's graph: those that are called once, take floats that vary, write an operand, or would be mistraced.
+
+    In the caller, a write to a cache stays in place, and is part of what a CUDA graph replays.
     """
     modules = internals.graph_modules(graph)
-    counts = Counter(region for module in modules for _, region in _calls(module))
+    if not (counts := Counter(region for module in modules for _, region in _calls(module))):
+        return
     inlined = {r for r, count in counts.items() if count == 1 or _may_write_operands(r) or _has_varying_floats(r)}
+    inlined |= _mistraced(graph)
     for module in reversed(modules):
         chosen = [(call, region) for call, region in _calls(module) if region in inlined]
         for call, region in chosen:

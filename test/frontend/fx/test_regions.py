@@ -110,6 +110,33 @@ def test_each_call_draws_its_own_numbers(device):
     assert torch.equal(torch.autograd.grad(first.sum() + 3 * second.sum(), x)[0], first + 3 * second)
 
 
+def test_a_checkpoint_repeats_the_draws_of_a_region(device):
+    drop = nested_compile_region(lambda x: F.dropout(x, 0.5))
+
+    def f(x):
+        return checkpoint(lambda x: (drop(x) + drop(x)).square(), x, use_reentrant=False)
+
+    y = compile_afresh(f)(x := torch.ones(64, device=device, requires_grad=True))
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], 2 * y)
+
+
+@pytest.mark.sweep
+def test_a_region_repeats_the_draws_of_its_checkpoint(device):
+    drop = nested_compile_region(lambda x: checkpoint(lambda x: F.dropout(x, 0.5).square(), x, use_reentrant=False))
+    y = compile_afresh(lambda x: drop(x) + drop(x))(x := torch.ones(64, device=device, requires_grad=True))
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], 2 * y)
+
+
+@pytest.mark.sweep
+def test_a_region_may_be_called_with_and_without_gradients(device):
+    def f(x, a, b):
+        with torch.no_grad():
+            target = layer(x, a)
+        return layer(layer(x, a), b) * target
+
+    check(f, *operands(device, 2), grad=True)
+
+
 @pytest.mark.sweep
 def test_a_second_compile_of_regions_traces_nothing(device, monkeypatch):
     compare(stack, compile_afresh(stack), operands(device, 2), grad=True)
