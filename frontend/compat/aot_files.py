@@ -127,7 +127,7 @@ def _with_our_threads(load: Callable[[bytes], Any], ours: bytes, data: bytes) ->
     if data is ours:
         guard = state.output_graph.global_state_guard
         settings = json.loads(guard.__getstate__()) | {"num_threads": torch.get_num_threads()}
-        state.output_graph.global_state_guard = guard = type(guard).__new__(type(guard))
+        state.output_graph.global_state_guard = guard = guard.__new__(type(guard))
         guard.__setstate__(json.dumps(settings))
     return state
 
