@@ -2,6 +2,7 @@
 
     braze bench kernels --backends eager inductor braze --json out.json
     braze bench shapes --only 'softmax_*' '*_bf16_1x*'
+    braze bench shapes --seed 7 --count 200 --backends inductor braze
     braze bench products --backends inductor inductor-tuned braze
     braze bench cpu --timeout 3000
     braze bench lengths
@@ -47,6 +48,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("suite", choices=SUITES, help=suites)
     parser.add_argument("--backends", nargs="+", metavar="BACKEND")
     parser.add_argument("--only", nargs="+", metavar="NAME", help="workloads, by name or by a pattern with *")
+    parser.add_argument("--seed", type=int, help="for `shapes`: draw random programs, and list the worst first")
+    parser.add_argument("--count", type=positive, default=200, help="how many programs --seed draws")
     parser.add_argument("--startup", action="store_true", help="measure the first call and peak memory")
     parser.add_argument("--jobs", type=positive, default=min(16, os.cpu_count() or 1), help="processes at a time")
     parser.add_argument("--timeout", type=positive, default=900, metavar="SECONDS", help="the limit for one process")
@@ -65,8 +68,11 @@ def run(args: argparse.Namespace) -> int:
 
     from braze.tools.bench.work import workloads_of
 
+    drawn = () if args.seed is None else (args.seed, args.count)
+    if drawn and (args.suite != "shapes" or args.startup):
+        raise UsageError("--seed draws programs only for the suite 'shapes', without --startup")
     try:
-        names = _select(list(workloads_of(args.suite)), args.only or ["*"])
+        names = _select(list(workloads_of(args.suite, drawn)), args.only or ["*"])
     except ModuleNotFoundError as error:
         raise UsageError(f"the suite '{args.suite}' needs the package {error.name}") from None
     suite = SUITES[args.suite]
@@ -80,16 +86,21 @@ def run(args: argparse.Namespace) -> int:
     done: Results = {}
     results: Results = {}
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        for wave in Run(args.suite, args.backends, args.startup, processes, args.timeout, Path(scratch)).waves(names):
+        whole = Run(args.suite, args.backends, args.startup, processes, args.timeout, Path(scratch), drawn)
+        for wave in whole.waves(names):
             done |= wave
             results = {name: done[name] for name in names if name in done}
             if args.json:
                 args.json.write_text(json.dumps(results, indent=1))
     cpu = f"{torch.backends.cpu.get_cpu_capability()} on {torch.get_num_threads()} threads"
     print(f"{cpu if on_cpu else torch.cuda.get_device_name()}, torch {torch.__version__}")
+    if drawn:
+        results = tables.worst_first(results, args.backends, suite.metric)
     metrics = ["cold_s", "warm_s"] + ["peak_mib"] * (not on_cpu) if args.startup else [suite.metric]
     for metric in metrics:
         print("\n" + (tables.lengths(results) if suite.has_lengths else tables.table(results, args.backends, metric)))
+    if drawn:
+        print("\n" + tables.farthest_from_floor(results, args.backends[-1]))
     if args.startup and is_braze(args.backends[-1]):
         print("\n" + tables.saved(results, args.backends))
     compilers = [backend for backend in args.backends if backend != "eager"]

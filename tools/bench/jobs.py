@@ -6,7 +6,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,6 +38,7 @@ class Job:
     # A file that a start-up job saves its program to after it is measured, or with `loads` takes it from.
     program: str | None = None
     loads: bool = False
+    drawn: Sequence[int] = ()
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,8 @@ class Run:
     processes: int
     timeout_s: float
     scratch: Path
+    # The seed and the count of random programs, if the workloads are such.
+    drawn: Sequence[int] = ()
 
     def waves(self, names: list[str]) -> Iterator[Results]:
         """Workers start together, so that none starts up while another is timed."""
@@ -94,9 +97,8 @@ class Run:
         """Runs one worker, with its caches in `folder`."""
         lines, log = folder / "results.jsonl", folder / "log"
         lines.write_text("")
-        job = Job(
-            self.suite, names, backends, self.startup, str(self.scratch / "device.lock"), str(lines), program, loads
-        )
+        lock = str(self.scratch / "device.lock")
+        job = Job(self.suite, names, backends, self.startup, lock, str(lines), program, loads, self.drawn)
         environment = os.environ | {variable: str(folder / variable) for variable in CACHE_VARIABLES}
         if SUITES[self.suite].metric == "device_us" and not self.startup:
             # These graphs have a few kernels each, and a pool of compilers per worker costs more than it saves.

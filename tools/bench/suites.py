@@ -57,6 +57,7 @@ SUITES = {
     ),
     "kernels": Suite("device time of memory-bound and reduction work", "device_us"),
     "launch": Suite("wall time of work too small to fill the device", "wall_us"),
+    "layouts": Suite("device time of statistics taken across the contiguous axis, and then used", "device_us"),
     "lengths": _lengths("cuda"),
     "lengths-cpu": _lengths("cpu"),
     "models": Suite("wall time of whole networks; needs transformers", "wall_us"),
@@ -70,5 +71,9 @@ SUITES = {
     "products": Suite(
         "device time and peak memory of matrix products and the work round them", "device_us", exact=True
     ),
-    "shapes": Suite("device time of six programs over rows of many lengths and counts", "device_us", batched=True),
+    "shapes": Suite(
+        "device time of six programs over rows of many lengths and counts, or with --seed of random programs",
+        "device_us",
+        batched=True,
+    ),
 }

@@ -41,6 +41,8 @@ def _summary(results: Results, backends: Sequence[str], metric: str) -> Iterator
     rivals = {other: [other] for other in others}
     if len(compiled := [other for other in others if other != "eager"]) > 1:
         rivals[f"best of {', '.join(compiled)}"] = compiled
+    if compiled and "eager" in others:
+        rivals["best of all"] = others
     for label, columns in rivals.items():
         if ratios := _ratios(results, metric, columns, ours):
             mean, lowest = statistics.geometric_mean(ratios.values()), min(ratios, key=ratios.__getitem__)
@@ -51,6 +53,28 @@ def _summary(results: Results, backends: Sequence[str], metric: str) -> Iterator
             mean, highest = statistics.mean(ratios.values()), max(ratios, key=ratios.__getitem__)
             count = f"{len(ratios)} streaming"
             yield f"{backend} / floor: mean {mean:.2f}, highest {ratios[highest]:.2f} ({highest}), on {count}"
+
+
+def _speedups(results: Results, backends: Sequence[str], metric: str) -> dict[str, float]:
+    return _ratios(results, metric, [other for other in backends[:-1] if other != "eager"] or ["eager"], backends[-1])
+
+
+def worst_first(results: Results, backends: Sequence[str], metric: str) -> Results:
+    """Those with no ratio, such as failures, lead."""
+    speedups = _speedups(results, backends, metric)
+    return {name: results[name] for name in sorted(results, key=lambda name: speedups.get(name, 0))}
+
+
+def farthest_from_floor(results: Results, backend: str, count: int = 20) -> str:
+    """A rival may share a cliff, which a ratio then hides. The least time that any call took counts as no loss."""
+    timed = {name: rows for name, rows in results.items() if FLOOR in rows and "device_us" in rows[backend]}
+    times = {name: (rows[FLOOR]["device_us"], rows[backend]["device_us"]) for name, rows in timed.items()}
+    least = min((us for _, us in times.values()), default=0)
+    ratios = {name: us / (floor + least) for name, (floor, us) in times.items()}
+    lines = [[f"over the floor plus {least:.1f} us", FLOOR, backend, "ratio"]]
+    for name in sorted(ratios, key=ratios.__getitem__, reverse=True)[:count]:
+        lines.append([name, *(f"{us:.1f}" for us in times[name]), f"{ratios[name]:.2f}"])
+    return "\n".join(_aligned(lines))
 
 
 def only(results: Results, backends: Sequence[str], metric: str) -> Results:
@@ -68,7 +92,7 @@ def table(results: Results, backends: Sequence[str], metric: str) -> str:
     has_floor = metric == "device_us" or any(metric in rows.get(FLOOR, {}) for rows in results.values())
     columns = [FLOOR, *backends] if has_floor else backends
     ours = backends[-1]
-    speedups = _ratios(results, metric, [other for other in backends[:-1] if other != "eager"] or ["eager"], ours)
+    speedups = _speedups(results, backends, metric)
     detailed = any("same_bits" in rows[ours] for rows in results.values())
     lines = [[metric, *columns, "ratio", *(("launches", "fallbacks", "same bits") if detailed else ())]]
     for name, rows in results.items():

@@ -5,7 +5,7 @@ import functools
 import importlib
 import inspect
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from logging import Logger
 from pathlib import Path
@@ -46,6 +46,7 @@ class Work:
     params: tuple[Tensor, ...] = ()  # differentiated besides the arguments
     expert: Callable[..., Any] | None = None  # the same function, rewritten round a library's kernel
     weights: int = 0  # bytes that a call reads besides its arguments
+    optimizer: torch.optim.Optimizer | None = None  # of `params`; its step follows the backward pass
 
 
 class Workloads(dict[str, Callable[[], Work]]):
@@ -56,7 +57,12 @@ class Workloads(dict[str, Callable[[], Work]]):
         return make
 
 
-def workloads_of(suite: str) -> Workloads:
+def workloads_of(suite: str, drawn: Sequence[int] = ()) -> Workloads:
+    """`drawn` is a seed and a count of random programs, which then take the place of the suite's own."""
+    if drawn:
+        from braze.tools.bench.workloads.drawn import drawn_workloads
+
+        return drawn_workloads(*drawn)
     module = SUITES[suite].module or suite
     workloads: Workloads = importlib.import_module(f"braze.tools.bench.workloads.{module}").workload
     return workloads
@@ -166,7 +172,8 @@ def compiled(work: Work, backend: str, fullgraph: bool = False) -> Callable[...,
 
 
 def make_step(work: Work, backend: str) -> Step:
-    step = _step(work, compiled(work, backend))
+    update = compiled(Work(work.optimizer.step, ()), backend) if work.optimizer else None
+    step = _step(work, compiled(work, backend), update)
     return step if _has_library_paths(backend) else _without_library_paths(step)
 
 
@@ -196,7 +203,8 @@ def loaded_step(work: Work, path: str) -> Step:
         )
 
 
-def _step(work: Work, fn: Callable[..., Any]) -> Step:
+def _step(work: Work, fn: Callable[..., Any], update: Callable[[], object] | None = None) -> Step:
+    """Without an `update`, an optimizer's step runs in eager."""
     if not work.train:
         return torch.no_grad()(lambda: tensors(fn(*work.args)))
     leaves = [t for t in tensors(work.args) if t.requires_grad] + list(work.params)
@@ -212,7 +220,24 @@ def _step(work: Work, fn: Callable[..., Any]) -> Step:
         grads = torch.autograd.grad(outputs, leaves, upstream, allow_unused=True)
         return [o.detach() for o in outputs] + tensors(grads)
 
-    return step
+    return _then_updated(step, work.params, update or work.optimizer.step) if work.optimizer else step
+
+
+def _then_updated(step: Step, params: tuple[Tensor, ...], update: Callable[[], object]) -> Step:
+    """The results are copied out first, since Inductor's next CUDA graph may overwrite those of its last."""
+    kept: list[Tensor] = []
+
+    def run() -> list[Tensor]:
+        results = step()
+        if not kept:
+            kept.extend(map(torch.empty_like, results))
+        torch._foreach_copy_(kept, results)
+        for param, grad in zip(params, kept[-len(params) :], strict=True):
+            param.grad = grad
+        update()
+        return kept
+
+    return run
 
 
 class _FloatIsDouble(TorchFunctionMode):

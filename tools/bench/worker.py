@@ -132,7 +132,7 @@ class Trial:
 
 def _load(job: Job, name: str) -> Work:
     torch.manual_seed(0)
-    return workloads_of(job.suite)[name]()
+    return workloads_of(job.suite, job.drawn)[name]()
 
 
 def _record(job: Job, name: str, rows: dict[str, Row]) -> None:
