@@ -13,7 +13,7 @@ from braze.passes.fusion.few_rows import FuseFewRows
 from braze.passes.fusion.library import CallLargeProducts, LowerToLibrary
 from braze.passes.fusion.library_products import FoldBias, JoinProducts
 from braze.passes.fusion.sweeps import JoinSweeps
-from braze.passes.host import AssignStreams, Bufferize, OrderLaunches, OverlapLaunches, ReuseBuffers
+from braze.passes.host import AssignStreams, Bufferize, MarkBursts, OrderLaunches, OverlapLaunches, ReuseBuffers
 from braze.passes.lower.llvm import LowerToLLVM
 from braze.passes.lower.ttir import LowerToTTIR
 from braze.passes.masks import BoundMasks
@@ -38,7 +38,14 @@ FUSION: tuple[Pass, ...] = (
     JoinSweeps(),
     FuseIndependent(),
 )
-HOST: tuple[Pass, ...] = (OrderLaunches(), Bufferize(), AssignStreams(), ReuseBuffers(), OverlapLaunches())
+HOST: tuple[Pass, ...] = (
+    OrderLaunches(),
+    Bufferize(),
+    AssignStreams(),
+    ReuseBuffers(),
+    OverlapLaunches(),
+    MarkBursts(),
+)
 # The executor does their work for each signature of inputs, in `variants.py`.
 KERNELS: tuple[Pass, ...] = (Schedule(), LowerToLLVM(), LowerToTTIR())
 

@@ -10,7 +10,7 @@ import torch
 
 from braze.dialects.graph import IRError, Module, Op
 from braze.dialects.mlir import text
-from braze.dialects.ops.host import stream_count
+from braze.dialects.ops.host import bursts_of, stream_count
 from braze.dialects.ops.loop import is_scheduled
 from braze.passes import clock, pipeline
 from braze.passes.host.aliasing import written_inputs
@@ -36,6 +36,7 @@ from braze.runtime.options import Options
 from braze.runtime.signatures.symbols import solve
 
 if TYPE_CHECKING:
+    from braze.runtime.replay.bursts import Bursts
     from braze.runtime.replay.policy import Replays
 
 
@@ -92,6 +93,7 @@ class Executor:
         self._programs: dict[Entry, HostProgram] = {}
         self._lock = threading.Lock()
         self._written = written_inputs(module)
+        self._bursts: Bursts | None = None
         with clock.phase("the host program", self.seconds):
             self._boxed = self._program(Entry())
         self.run_boxed = self._boxed.run
@@ -147,12 +149,21 @@ class Executor:
     def _program(self, entry: Entry) -> HostProgram:
         with forks.this.thread, self._lock:
             if entry not in self._programs:
-                draws = self._machine.has_graphs and seed_calls(self.module)
-                captured = functools.partial(self._run_captured, entry) if draws else None
-                self._programs[entry] = HostProgram(
-                    self.module, self._machine, self._bank, self._objects, entry, captured
-                )
+                self._programs[entry] = self._translate(entry)
             return self._programs[entry]
+
+    def _translate(self, entry: Entry) -> HostProgram:
+        draws = self._machine.has_graphs and seed_calls(self.module)
+        captured = functools.partial(self._run_captured, entry) if draws else None
+        parts = self.module, self._machine, self._bank, self._objects
+        if entry != Entry() or not (self._machine.has_graphs and self.bursts):
+            return HostProgram(*parts, entry, captured)
+        # The CUDA bindings are not installed everywhere.
+        from braze.runtime.replay.bursts import BurstingProgram
+
+        program = BurstingProgram(*parts, captured)
+        self._bursts = program.bursts
+        return program
 
     @functools.cached_property
     def _captured(self) -> "Executor":
@@ -257,13 +268,21 @@ class Executor:
 
     @property
     def not_replayed(self) -> str | None:
-        """Why the program, or the latest of its signatures to be refused, is not replayed."""
-        return self._replays.problem if self._replays else self._not_replayed
+        """Why the program, or the latest of its signatures to be refused, is not replayed whole."""
+        problem = self._replays.problem if self._replays else self._not_replayed
+        if problem and self._bursts and self._bursts.problem:
+            return f"{problem}; nor is a burst of it, since {self._bursts.problem}"
+        return problem
+
+    @property
+    def bursts(self) -> int:
+        """How many runs of steps are replayed apart, when the whole is not."""
+        return len(bursts_of(self.module.main)) if self.options.replay else 0
 
     @property
     def graphs(self) -> int:
         """How many CUDA graphs are held."""
-        return self._replays.graphs if self._replays else 0
+        return sum(held.graphs for held in (self._replays, self._bursts) if held)
 
     @property
     def buffers(self) -> int:
@@ -294,6 +313,8 @@ class Executor:
                 segment.evict(sizes)
         if self._replays:
             self._replays.evict(sizes)
+        if self._bursts and not inputs:
+            self._bursts.clear()
 
     def replace_kernel(self, kernel: CompiledKernel | str, code: str) -> None:
         """Run edited TTIR or PTX in the place of one of `kernels`, with the same parameters and grid."""

@@ -72,6 +72,8 @@ class StandIn:
         self.stream, self.capturing, self.failure = 7, False, OK
         self.images, self.homes, self.capture = [], [], None
         self.allocator, self.caching = "native", True
+        # With `recycles`, a freed block serves the next request of its size, as in torch's allocator on a GPU.
+        self.recycles, self.blocks = False, []
 
     @property
     def contexts(self):
@@ -93,7 +95,16 @@ class StandIn:
         tensor = torch_adapter.empty_cpu(*layout)
         if self.capture:
             self.capture.pool.append(tensor)
+        elif self.recycles:
+            return tensor.set_(self.free_block(tensor.untyped_storage()), 0, *layout[:2])
         return tensor
+
+    def free_block(self, new):
+        for block in self.blocks:
+            if block.nbytes() == new.nbytes() and torch._C._storage_Use_Count(block._cdata) == 1:
+                return block
+        self.blocks.append(new)
+        return new
 
     def function(self, image, name):
         self.images.append(image)

@@ -5,13 +5,17 @@ the op that makes it, and `type_of` finds it. The graph keeps its signature: `ho
 """
 
 from braze.dialects.graph import Function, Module, Op, Value
+from braze.dialects.ops.callees import callee
 from braze.dialects.ops.definitions import FLAG, INT, LAYOUT, SIZE, STRING, TYPE, define, list_of, optional, require
 from braze.dialects.ops.tensor import CALL, CALL_ATTRS, TORCH_NAMESPACES, argument_leaves
-from braze.dialects.types import OBJECT, SizeType, TensorType, Type
+from braze.dialects.types import OBJECT, DType, SizeType, TensorType, Type
 
 VALUE = "!host.value"
 STREAM = optional(INT).means("0, or none, is the caller's")
 MOST_STREAMS = 32
+BURST = optional(INT).means("the steps with one number may be replayed together")
+# They only name memory or a size.
+NAMING = ("host.input", "host.output", "host.size", "host.view", "host.reuse")
 
 
 def is_bufferized(main: Function) -> bool:
@@ -25,6 +29,15 @@ def stream_of(op: Op) -> int:
 
 def stream_count(main: Function) -> int:
     return 1 + max(map(stream_of, main.ops))
+
+
+def bursts_of(main: Function) -> list[list[Op]]:
+    """The steps of each."""
+    bursts: dict[int, list[Op]] = {}
+    for op in main.ops:
+        if "burst" in op.attrs:
+            bursts.setdefault(op.attrs["burst"], []).append(op)
+    return list(bursts.values())
 
 
 def type_of(value: Value) -> Type:
@@ -44,6 +57,15 @@ def layout_of(value: Value) -> TensorType:
     layout = type_of(value)
     assert isinstance(layout, TensorType), f"expected a tensor, not {layout}"
     return layout
+
+
+def may_burst(step: Op) -> bool:
+    """Whether a graph could do it without memory of its own. A library would keep the numbers of its capture."""
+    types = [type_of(value) for value in step.operands]
+    if stream_of(step) or any(isinstance(type, TensorType) and type.device for type in types):
+        return False
+    is_product = step.name == "host.call" and step.attrs.get("out") and callee(step.attrs["target"]).takes_out
+    return step.name == "host.launch" or bool(is_product and not any(isinstance(type, DType) for type in types))
 
 
 def _host_values(op: Op, values: list[Value] | None = None) -> None:
@@ -87,7 +109,7 @@ def _view(op: Op) -> None:
     _host_values(op)
 
 
-@define("host.launch", "values*", "", kernel=STRING, copy=FLAG, stream=STREAM)
+@define("host.launch", "values*", "", kernel=STRING, copy=FLAG, stream=STREAM, burst=BURST)
 def _launch(op: Op) -> None:
     """Runs a kernel on its arguments, then the buffers for its results. `copy` marks one that only copies.
 
@@ -105,6 +127,7 @@ def _launch(op: Op) -> None:
     writes=optional(list_of(INT)),
     out=FLAG,
     stream=STREAM,
+    burst=BURST,
 )
 def _call(op: Op) -> None:
     """A `braze.call` with results of these `types`, that updates the operands at `writes`.
@@ -145,6 +168,7 @@ def verify_program(module: Module) -> None:
     ended: set[Value] = set()
     ending: list[Value] = []
     _verify_events(module.main)
+    _verify_bursts(module.main)
     for op in module.main.ops[:-1]:
         require(op, op.name.startswith("host."), "cannot stand in a host program")
         _verify_operands(op, module)
@@ -178,6 +202,14 @@ def _verify_events(main: Function) -> None:
             recorded.add(op.attrs["event"])
         elif op.name == "host.wait":
             require(op, op.attrs["event"] in recorded, "waits for an event that has not been recorded")
+
+
+def _verify_bursts(main: Function) -> None:
+    places = {op: at for at, op in enumerate(op for op in main.ops if op.name not in NAMING)}
+    for steps in bursts_of(main):
+        for at, op in enumerate(steps, places[steps[0]]):
+            require(op, places[op] == at, "must follow the other steps of its burst directly")
+            require(op, may_burst(op), "is in a burst, and so may only write this device's buffers, on stream 0")
 
 
 def _verify_arguments(op: Op) -> None:

@@ -140,6 +140,8 @@ class GraphReport:
         counts = Counter(self.products).items()
         lines = [f"{f'{count} products' if count > 1 else 'product'}: {choice}" for choice, count in counts]
         lines += [f"not replayed: {self.not_replayed}"] if self.not_replayed else []
+        if self.not_replayed and self.executor.bursts:
+            lines.append(f"bursts of its steps that are replayed apart: {self.executor.bursts}")
         lines += [f"not batch-invariant: {doubt}" for doubt in self.not_invariant]
         if any(name.startswith("flex_attention") for name in self.fallbacks):
             lines.append("flex_attention ran unfused: it stores every score")

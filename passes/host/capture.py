@@ -15,11 +15,13 @@ from braze.passes.host.footprint import Sizes, footprint
 LAUNCH_US = 5.0
 PRODUCT_US = 12.0
 CALL_US = 25.0
+# Its time for a replayed call, to begin with.
+REPLAY_US = 15.0
 # The host has guards and its caller's work to do besides, and a newer device is quicker than the model's.
 HOST_MARGIN = 3
 # Fewer steps cost the host no more than the replay's own bookkeeping.
 FEWEST_STEPS = 3
-# Replay holds all outputs and the pool at once, which is not worth it for a program larger than this.
+# Replay holds all outputs and the pool at once, so a program larger than this is replayed in bursts.
 MOST_BYTES = 512 << 20
 
 # Multiplications and additions of the tensor cores in 16 bits, and of the ordinary cores in 32.
@@ -28,6 +30,11 @@ PRODUCT_OPERATIONS_PER_US = {False: 6.0e8, True: 5.0e7}
 
 def is_number(value: Value) -> bool:
     return isinstance(type_of(value), DType | SizeType)
+
+
+def is_variable(value: Value) -> bool:
+    """Whether it is a number, and not one that the sizes settle."""
+    return isinstance(type_of(value), DType)
 
 
 def is_elsewhere(value: Value) -> bool:
@@ -148,13 +155,17 @@ class Costs:
         operations = product_operations(callee(op.attrs["target"]), types, self._sizes.values)
         return max(sum(map(self._sizes.estimate, types)) / rate, operations / PRODUCT_OPERATIONS_PER_US[wide])
 
-    def drawback(self) -> str | None:
-        """Why replay would not pay."""
+    def is_bound_by_device(self) -> bool:
         steps = list(filter(is_step, self._module.main.ops))
-        if len(steps) < FEWEST_STEPS:
+        return sum(map(self.load_us, steps)) > HOST_MARGIN * sum(map(self.host_us, steps))
+
+    def is_too_large(self) -> bool:
+        return footprint(self._module, self._sizes).peak_bytes > MOST_BYTES
+
+    def drawback(self) -> str | None:
+        """Why replaying the whole program would not pay."""
+        if sum(map(is_step, self._module.main.ops)) < FEWEST_STEPS:
             return "so few launches are as quick without it"
-        if sum(map(self.load_us, steps)) > HOST_MARGIN * sum(map(self.host_us, steps)):
+        if self.is_bound_by_device():
             return "the device takes much longer than the host"
-        if footprint(self._module, self._sizes).peak_bytes > MOST_BYTES:
-            return "it would hold too much memory"
-        return None
+        return "it would hold too much memory" if self.is_too_large() else None

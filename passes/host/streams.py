@@ -10,7 +10,7 @@ from braze.dialects.ops.host import MOST_STREAMS, is_bufferized, stream_count
 from braze.dialects.target import Cpu
 from braze.passes.base import Pass
 from braze.passes.host.aliasing import Aliasing, written_operands
-from braze.passes.host.capture import Costs, is_step, obstacle
+from braze.passes.host.capture import REPLAY_US, Costs, is_step, obstacle
 from braze.passes.host.timeline import Clock, merged
 from braze.passes.schedule.estimate import estimate_us
 
@@ -18,8 +18,7 @@ from braze.passes.schedule.estimate import estimate_us
 # small products take about 21 us in a row and 11 us side by side.
 LIBRARY_US = 3.0
 EVENT_US = 2.0
-# The host's time in a replayed call: to begin with, for each output, and for each step of a graph that has branches.
-REPLAY_US = 15.0
+# The host's time in a replayed call for each output, and for each step of a graph that has branches.
 OUTPUT_US = 2.0
 BRANCHED_STEP_US = 0.5
 # Streams must save this part of the time, since they hold more memory.

@@ -4,13 +4,14 @@ A new plan walks no expression and plans no kernel that it need not: it fills in
 """
 
 import threading
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from braze.dialects.algebra import expr
 from braze.dialects.algebra.facts import Symbol
 from braze.runtime import forks
+from braze.runtime.devices.interface import Launcher
 from braze.runtime.kernels.bank import KernelBank
 from braze.runtime.signatures.formulas import Formula, Sizes, formula
 from braze.runtime.signatures.requests import Request, Requests
@@ -64,11 +65,18 @@ class Segment:
         self._compiled = formula((known, *self.constants.values())), requests
         return self._compiled
 
+    def _launchers(self, requests: Requests, key: tuple[Any, ...], sizes: Sizes) -> Iterator[Launcher]:
+        at = 2 + len(self.sources)
+        return self.bank.launchers(requests.uses(sizes, key[at : at + len(self.unaligned)]), sizes, key[0])
+
+    def launchers(self, names: Sequence[str], key: tuple[Any, ...]) -> Iterator[Launcher]:
+        """New ones, for some of a plan's launches."""
+        requests = Requests([self.launches[name] for name in names], list(self.unaligned))
+        return self._launchers(requests, key, self.sizes(key))
+
     def resolve(self, key: tuple[Any, ...]) -> tuple[Any, ...]:
-        sizes, at = self.sizes(key), 2 + len(self.sources)
-        constants, requests = self._compiled or self._compile()
-        uses = requests.uses(sizes, key[at : at + len(self.unaligned)])
-        plan = *constants(sizes), *self.bank.launchers(uses, sizes, key[0])
+        sizes, (constants, requests) = self.sizes(key), self._compiled or self._compile()
+        plan = *constants(sizes), *self._launchers(requests, key, sizes)
         with forks.this.thread, self._lock:
             if len(self.plans) >= min(MAX_PLANS, max(FEWEST_PLANS, MOST_ENTRIES // (len(plan) + len(key)))):
                 del self.plans[next(iter(self.plans))]

@@ -4,7 +4,7 @@ from braze.dialects.graph import Module
 from braze.dialects.mlir import text
 from braze.dialects.ops.host import is_bufferized
 from braze.passes import pipeline
-from braze.passes.host import AssignStreams
+from braze.passes.host import AssignStreams, MarkBursts
 from braze.passes.host.checker import Meaning
 from braze.runtime.options import Options
 
@@ -30,7 +30,9 @@ def run_host_passes(module: Module, options: Options, stages: dict[str, str] | N
     meaning = Meaning(module) if checked and not is_bufferized(module.main) else None
     most = AssignStreams.streams if options.streams == "auto" else options.streams
     streams = AssignStreams(most if options.replay else 1, replayed=options.replay is True)
-    host = [streams if isinstance(step, AssignStreams) else step for step in pipeline.HOST]
+    bursts = MarkBursts("auto" if options.replay == "auto" else "always" if options.replay else "never")
+    chosen = {step.name: step for step in (streams, bursts)}
+    host = [chosen.get(step.name, step) for step in pipeline.HOST]
     pipeline.run_levels(module, [host], stages=stages)
     if meaning:
         meaning.check(module)

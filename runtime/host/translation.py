@@ -254,7 +254,8 @@ class HostProgram:
         elif value in self._variables:
             self._source.line(f"del {self._variables[value]}")
 
-    def _launch(self, op: Op) -> None:
+    def _request(self, op: Op) -> tuple[str, str]:
+        """The variable in which a plan gives the launcher, and code that calls it."""
         source, arguments, places = self._source, [], []
         for at, value in enumerate(op.operands):
             base, offset = self._aliasing.place[value]
@@ -267,10 +268,14 @@ class HostProgram:
         source.require(self._symbols_of(op.attrs["kernel"]))
         name = source.fresh("kernel")
         source.segment.launches[name] = Request(op, tuple(places))
+        return name, f"{name}({', '.join(arguments)})"
+
+    def _launch(self, op: Op) -> None:
+        source, (_, call) = self._source, self._request(op)
         other = self._machine.other_gpu(self._module.kernels[op.attrs["kernel"]].attrs.get("loop.device"))
         guard = f"with {source.constant(torch.cuda.device)}({other})"
         with contextlib.nullcontext() if other is None else source.block(guard):
-            source.line(f"{name}({', '.join(arguments)})")
+            source.line(call)
 
     def _invocation(self, op: Op) -> str:
         source, name, out = self._source, op.attrs["target"], op.attrs.get("out", False)

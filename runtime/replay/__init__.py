@@ -2,7 +2,8 @@
 
 A graph reads the caller's inputs and writes into outputs that each call allocates afresh, so it holds their addresses.
 `programs.py` splits the program in two around it, `policy.py` decides what to do when those addresses change,
-`graph.py` captures and patches it, and `lanes.py` owns the streams and the memory that it runs on.
+`graph.py` captures and patches it, and `lanes.py` owns the streams and the memory that it runs on. `bursts.py` replays
+parts of a program that cannot be replayed whole, and `captures.py` has what the two ways share.
 
 It may import every other folder of the runtime.
 """

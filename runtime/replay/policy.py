@@ -6,7 +6,7 @@ tensors that a library uses and that keep moving, or run without replay for a wh
 """
 
 import functools
-import operator
+import math
 import weakref
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
@@ -16,69 +16,58 @@ import torch
 
 from braze.dialects.graph import Module
 from braze.dialects.mlir.lowered import ALIGNMENT
-from braze.dialects.ops.host import stream_count, stream_of
+from braze.dialects.ops.host import stream_count
 from braze.passes.host.capture import Costs, is_step
 from braze.runtime.compat import torch_adapter
 from braze.runtime.devices.cuda import driver
 from braze.runtime.devices.placement import Machine
 from braze.runtime.kernels.bank import KernelBank
 from braze.runtime.replay import lanes
+from braze.runtime.replay.captures import LONGEST_REST, MOST_GRAPHS, WARM_CALLS, Captures, NotCaptured, with_latest
 from braze.runtime.replay.graph import Graph, Variables
 from braze.runtime.replay.programs import Body, Interface, Shell
 from braze.runtime.signatures.formulas import Sizes
 
-# Ordinary calls come first, in which kernels compile and libraries set themselves up.
-WARM_CALLS = 2
-# Graphs for one signature, signatures with graphs, and streams of callers with a pool.
-MOST_GRAPHS = 4
+# Signatures with graphs.
 MOST_SIGNATURES = 16
-MOST_POOLS = 8
 # A signature takes the place of the least used one after this many calls.
 DESERVING_CALLS = 500
-# A capture costs about ten ordinary calls. Past the first few, each must be earned by this many.
-FREE_CAPTURES = 64
-CALLS_PER_CAPTURE = 200
-# Judging a signature costs several calls too. Past the first few, it waits until the signature has had this many.
+# Judging a signature costs several calls. Past the first few, it waits until the signature has had this many.
 FREE_JUDGEMENTS = 32
 CALLS_PER_JUDGEMENT = 64
 # This many misses, each within `CALM_CALLS` of the last, mean that the addresses will not settle.
 RESTLESS_MISSES = 8
 RESTLESS = "the addresses of tensors that a library uses keep changing"
 CALM_CALLS = 64
-LONGEST_REST = 4096
 # The host's time for one copy. Copies may take this share of what replay saves.
 COPY_US = 5.0
 COPY_SHARE = 0.5
 
 
-class Replays:
-    """All the graphs of a program."""
+class Replays(Captures):
+    """All the graphs of a program that is replayed whole."""
 
     def __init__(
         self, module: Module, machine: Machine, bank: KernelBank, objects: Mapping[str, Any], always: bool
     ) -> None:
-        self.module, self.device, self._always = module, machine.device, always
-        # Plans are keyed by the streams of the GPUs that run kernels, and this program may have none.
-        machine.runner(None)
+        calls = [op for op in module.main.ops if op.name == "host.call" and is_step(op)]
+        super().__init__(machine, stream_count(module.main), calls)
+        self.module, self._always = module, always
         self.interface = Interface(module)
         self.shell = Shell(module, machine, bank, self.interface, functools.partial(Replayer, self))
         self._body = functools.cache(functools.partial(Body, module, machine, bank, objects, self.interface))
-        self._pools: dict[int, lanes.Pool] = {}
         self._seated: weakref.WeakSet[Replayer] = weakref.WeakSet()
-        calls = [op for op in module.main.ops if op.name == "host.call" and is_step(op)]
-        self._library_streams = set(map(stream_of, calls))
-        # A graph keeps the kernels that the libraries chose under the flags of its capture.
-        self._flags = torch_adapter.flag_readers(all(op.attrs.get("out") for op in calls)) if calls else []
         # The latest signature to be refused, and why. It is struck out if that signature is replayed after all.
         self.refusals: dict[int, str] = {}
-        self.captures = self.misses = self._judgements = 0
+        self._judgements = 0
 
     @property
     def problem(self) -> str | None:
         return next(iter(self.refusals.copy().values()), None)
 
-    def flags(self) -> list[object]:
-        return list(map(operator.call, self._flags))
+    def forget(self) -> None:
+        for replayer in self._seated:
+            replayer.forget()
 
     @property
     def graphs(self) -> int:
@@ -101,10 +90,8 @@ class Replays:
 
     def limit(self, replayer: "Replayer") -> str | None:
         """The one that another graph for this signature would pass."""
-        if self.captures >= FREE_CAPTURES + self.misses // CALLS_PER_CAPTURE:
-            return f"it has been captured {self.captures} times, and may be again once in {CALLS_PER_CAPTURE} calls"
-        if replayer.stream not in self._pools and len(self._pools) >= MOST_POOLS:
-            return f"it has graphs for {MOST_POOLS} other streams, which is the limit"
+        if limit := self.exhausted(replayer.stream):
+            return limit
         if replayer.calls < DESERVING_CALLS and len(self._seated) >= MOST_SIGNATURES and replayer not in self._seated:
             return f"it has graphs for {MOST_SIGNATURES} other signatures, which is the limit"
         return None
@@ -124,20 +111,9 @@ class Replays:
             self.captures += 1
             return None
 
-    def capture(self, stream: int, addresses: Variables, arguments: list[Any]) -> Graph:
-        index = self.device.index
-        with lanes.capturing:
-            run, lane = self._body().run, lanes.lane(self.device, stream)
-            lane.prepare(stream_count(self.module.main), self._library_streams)
-            pool = self._pools.setdefault(stream, lanes.Pool(index))
-            variables, owned = addresses + (0,) * len(self.interface.numbers), pool.segments()
-            try:
-                return Graph(index, stream, lane, pool, variables, lambda recording: run([*arguments, recording]))
-            finally:
-                # Under `max_split_size_mb`, an allocator that runs short frees blocks that older graphs still use.
-                if not pool.owns(owned):
-                    for replayer in self._seated:
-                        replayer.forget()
+    def whole(self, stream: int, addresses: Variables, arguments: list[Any]) -> Graph:
+        variables = addresses + (0,) * len(self.interface.numbers)
+        return self.capture(stream, variables, lambda recording: self._body().run([*arguments, recording]))
 
 
 class _Staged:
@@ -201,10 +177,8 @@ class Replayer:
         """By default, for twice as long as the last time."""
         self._refuse(problem)
         self._resting, self._next_rest = calls or self._next_rest, min(2 * self._next_rest, LONGEST_REST)
-
-    def _give_up(self, problem: str) -> None:
-        self._rest(problem, float("inf"))
-        self.graphs, self._buffers = {}, {}
+        if calls == math.inf:
+            self.graphs, self._buffers = {}, {}
 
     def _meet(self, inputs: Sequence[torch.Tensor]) -> bool:
         """Take these inputs as the model, if there is none or if it has gone out of use."""
@@ -213,7 +187,7 @@ class Replayer:
                 return self._refuse(f"it has many signatures, so each waits for {CALLS_PER_JUDGEMENT} calls")
             self._judged = True
             if problem := self._owner.drawback(self._sizes):
-                self._give_up(problem)
+                self._rest(problem, math.inf)
                 return False
         self._unlike += 1
         if self._is_alike is not None and self._unlike % CALM_CALLS:
@@ -272,18 +246,11 @@ class Replayer:
         for at, buffer in self._buffers.items():
             given[places[at]] = buffer
         try:
-            graph = self._owner.capture(self.stream, addresses, given)
-        except torch.OutOfMemoryError:
-            self._rest("its capture ran out of memory", LONGEST_REST)
+            graph = self._owner.whole(self.stream, addresses, given)
+        except NotCaptured as error:
+            self._rest(str(error), error.rest)
             return None
-        except lanes.UnfitAllocator as error:
-            self._rest(str(error))
-            return None
-        except Exception as error:
-            # Nothing has run. If the fault is not the capture's, the ordinary call raises it again.
-            self._give_up("its capture failed: " + str(error).partition("\n")[0])
-            return None
-        self.graphs = {**dict(list(self.graphs.items())[1 - MOST_GRAPHS :]), addresses: graph}
+        self.graphs = with_latest(self.graphs, addresses, graph)
         return graph
 
     def _stage(self, arguments: list[Any], outputs: list[torch.Tensor]) -> bool:

@@ -1,7 +1,7 @@
 """The two halves of a replayed program: the shell that runs at each call, and the body that is captured."""
 
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from braze.dialects.types import DType, TensorType
 from braze.passes.host.aliasing import Aliasing, written_operands
 from braze.passes.host.capture import is_elsewhere, is_host_work, is_number, is_random_state, is_step, varying_numbers
 from braze.runtime.devices.placement import Machine
+from braze.runtime.host.python_source import PythonSource
 from braze.runtime.host.translation import Entry, HeldMemory, HostProgram
 from braze.runtime.kernels.bank import KernelBank
 from braze.runtime.signatures.formulas import Code, Made, Sizes
@@ -59,6 +60,13 @@ def _is_on_device(value: Value) -> bool:
     return isinstance(type_of(value), TensorType) and not is_elsewhere(value)
 
 
+def bits_of(source: PythonSource, numbers: Sequence[Value], codes: Iterable[str]) -> str:
+    """Code for the numbers as a graph's variables."""
+    kinds = "".join("d" if type_of(value) is DType.F64 else "q" for value in numbers)
+    pack, unpack = struct.Struct(kinds).pack, struct.Struct("q" * len(kinds)).unpack
+    return f"{source.constant(unpack)}({source.constant(pack)}({', '.join(codes)}))" if numbers else "()"
+
+
 class Shell(HostProgram):
     """Allocates the outputs, does the host's own work, and launches a graph.
 
@@ -94,10 +102,8 @@ class Shell(HostProgram):
             source.loc = op.loc
             self._step(op)
         if interface.numbers:
-            kinds = "".join("d" if type_of(value) is DType.F64 else "q" for value in interface.numbers)
-            pack, unpack = struct.Struct(kinds).pack, struct.Struct("q" * len(kinds)).unpack
-            packed = f"{source.constant(pack)}({', '.join(map(self._operand, interface.numbers))})"
-            source.line(f"graph.patch({source.constant(unpack)}({packed}), {len(interface.tensors)})")
+            bits = bits_of(source, interface.numbers, map(self._operand, interface.numbers))
+            source.line(f"graph.patch({bits}, {len(interface.tensors)})")
         source.line("graph.launch()")
         source.line("arguments.clear()")
 

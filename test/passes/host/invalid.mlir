@@ -232,3 +232,26 @@ func.func @main() {
   "host.record"() {event = 0, stream = -1} : () -> ()
   return
 }
+
+// -----
+
+!m = tensor<4x4xf32>
+func.func @main(%x: !m) {
+  %a = "host.input"(%x) : (!m) -> !host.value
+  // expected-error @+1 {{is in a burst, and so may only write this device's buffers, on stream 0}}
+  %b = "host.call"(%a) {target = "aten.sin.default", kind = "fallback", args = [{operand = 0}], types = [!m], burst = 0} : (!host.value) -> !host.value
+  return
+}
+
+// -----
+
+!m = tensor<4x4xf32>
+func.func @main(%x: !m) {
+  %a = "host.input"(%x) : (!m) -> !host.value
+  %b = "host.alloc"() {layout = !m} : () -> !host.value
+  "host.call"(%a, %b) {target = "aten.mm.default", kind = "library", args = [{operand = 0}, {operand = 0}], types = [], out, burst = 0} : (!host.value, !host.value) -> ()
+  %c = "host.alloc"() {layout = !m} : () -> !host.value
+  // expected-error @+1 {{must follow the other steps of its burst directly}}
+  "host.call"(%b, %c) {target = "aten.mm.default", kind = "library", args = [{operand = 0}, {operand = 0}], types = [], out, burst = 0} : (!host.value, !host.value) -> ()
+  return
+}

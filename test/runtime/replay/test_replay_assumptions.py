@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import braze
 from braze.runtime.compat import torch_adapter
-from braze.runtime.replay import lanes, policy
+from braze.runtime.replay import captures, lanes, policy
 
 pytestmark = pytest.mark.usefixtures("default_products")
 
@@ -146,7 +146,7 @@ def test_graphs_are_dropped_if_their_pool_has_lost_memory(device, counts, monkey
 )
 def test_a_limit_is_reported_and_costs_no_judgement(device, counts, monkeypatch, limit, reason):
     executor, call = checked(layers, device)
-    monkeypatch.setattr(policy, limit, 0)
+    monkeypatch.setattr(policy if limit == "MOST_SIGNATURES" else captures, limit, 0)
     monkeypatch.setattr(policy, "Costs", None)
     call(4)
     assert counts["launch"] == 0 and reason in executor.not_replayed

@@ -1,0 +1,104 @@
+"""Finds the runs of steps to replay, in a program that is not replayed whole."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from braze.dialects.graph import Module, Op, Value
+from braze.dialects.ops.host import NAMING, bursts_of, is_bufferized, may_burst, stream_count, type_of
+from braze.dialects.target import Cpu
+from braze.passes.base import Pass
+from braze.passes.host.capture import REPLAY_US, Costs, is_elsewhere, is_step, is_variable, obstacle
+from braze.passes.host.footprint import Sizes, footprint
+
+# A burst must save the host this many times what it takes to launch.
+LEAST_GAIN = 2
+# What a burst may add to the peak: the least that torch's allocator reserves at a time.
+SPARE_BYTES = 2 << 20
+
+
+def _may_join(op: Op) -> bool:
+    if op.name == "host.alloc":
+        return not is_elsewhere(op.result)
+    return op.name in (*NAMING, "host.release") or (is_step(op) and may_burst(op))
+
+
+def _changes(module: Module) -> list[int]:
+    """The bytes that each op takes from the allocator. A donated input goes back to it when it is released."""
+    main, sizes = module.main, Sizes(module)
+    changes = [0] * len(main.ops)
+    for block in footprint(module, sizes).blocks:
+        changes[block.tenants[0][0]] += block.bytes
+        if block.end is not None:
+            changes[block.end] -= block.bytes
+    donated: dict[Value, int] = {
+        main.args[at]: sizes.estimate(type_of(main.args[at])) for at in main.attrs.get("braze.donated", ())
+    }
+    for at, op in enumerate(main.ops):
+        if op.name in ("host.input", "host.reuse") and op.operands[0] in donated:
+            donated[op.result] = donated[op.operands[0]]
+        elif op.name == "host.release":
+            changes[at] -= donated.get(op.operands[0], 0)
+    return changes
+
+
+def _runs(module: Module) -> Iterator[list[Op]]:
+    """All the ops, in runs. One that has several may hold all its buffers at once, within the program's peak."""
+    changes = _changes(module)
+    room = SPARE_BYTES + max(0, *itertools.accumulate(changes))
+    run: list[Op] = []
+    held = hoarded = 0
+    for op, change in zip(module.main.ops, changes, strict=True):
+        if not _may_join(op) or hoarded + max(change, 0) > room:
+            yield run
+            run, hoarded = [], held
+        run.append(op)
+        held, hoarded = held + change, hoarded + max(change, 0)
+        if not _may_join(op):
+            yield run
+            run, hoarded = [], held
+    yield run
+
+
+@dataclass(frozen=True)
+class MarkBursts(Pass):
+    """In a program that cannot be captured, or would hold too much memory, number the runs of steps to replay.
+
+    A burst is launches and matrix products, with its allocations before it and its releases after. So its graph needs
+    no memory of its own, and it ends where it would raise the program's peak. With `when` at `auto`, only a program
+    that the host may hold up gets any.
+
+        host.launch(%a, %b)                    %c = host.alloc
+        host.release(%a)                       host.launch(%a, %b) {burst = 0}
+        %c = host.alloc              ->        host.launch(%b, %c) {burst = 0}
+        host.launch(%b, %c)                    host.release(%a)
+        host.call(%c) {target = "my.op"}       host.call(%c) {target = "my.op"}
+    """
+
+    name = "mark-bursts"
+
+    when: Literal["auto", "always", "never"] = "auto"
+
+    def run(self, module: Module) -> None:
+        main, costs = module.main, Costs(module)
+        if self.when == "never" or not is_bufferized(main) or isinstance(module.target, Cpu):
+            return
+        if stream_count(main) > 1 or bursts_of(main):
+            return
+        if self.when == "auto" and costs.is_bound_by_device():
+            return
+        if not obstacle(module) and (self.when == "always" or not costs.is_too_large()):
+            return
+        ops, numbers = [], itertools.count()
+        for run in _runs(module):
+            steps = list(filter(is_step, run))
+            # Patching a launch costs as much as making it.
+            saved = sum(costs.host_us(op) for op in steps if not any(map(is_variable, op.operands)))
+            if len(steps) > 1 and saved >= LEAST_GAIN * REPLAY_US:
+                number = next(numbers)
+                for op in steps:
+                    op.attrs["burst"] = number
+                run.sort(key=lambda op: {"host.alloc": -1, "host.release": 1}.get(op.name, 0))
+            ops += run
+        main.ops = ops
