@@ -125,7 +125,7 @@ LIBDEVICE: dict[str, Function] = {
 def _shared_division(a: Array, b: Array, inverse: Array) -> Array:
     rough = a * inverse
     quotient = fma(fma(rough, -b, a).astype(a.dtype), inverse, rough).astype(a.dtype)
-    return np.where(np.abs(quotient) >= 2.0**-60, quotient, a / b)
+    return np.where(np.abs(quotient) >= 2.0**-60, quotient, np.where((a == 0) & ~np.isnan(inverse), rough, a / b))
 
 
 def as_tf32(x: Array, rounding: int = 0) -> Array:
