@@ -77,7 +77,7 @@ def _tiling(value: Any) -> dict[str, Any]:
     STRING.read(fields.get("axis"))
     for name, given in fields.items():
         counts = name in _TILING_COUNTS and type(given) is int and given >= _TILING_COUNTS[name]
-        flags = name in ("loop", "chained", "descending") and type(given) is bool
+        flags = name in ("loop", "chained", "descending", "back") and type(given) is bool
         if not (counts or flags or name == "axis" or (name, given) == ("programs", "each")):
             raise ValueError
     if fields.get("tile", 1).bit_count() != 1:
@@ -268,10 +268,11 @@ def _stage(op: Op) -> None:
 
     Its reductions may be split for `rounds` more launches. A plan gives it `warps` and `tilings`, slowest axis first:
     an `axis` is cut into blocks of `unroll` tiles of `tile` lanes, which `programs` share ("each": one each), and which
-    a program takes in turn with `loop`. With `descending`, the first programs take the last blocks. A CPU's loops also
-    have `trips`, `levels`, `cached` and `chained`. `peel` walks rows from their first address that is a multiple of it,
-    `copies` allows copies of operands, and `neighbours` counts the stages that share the device. With `cores`, products
-    run on tensor cores, and that many trips load at once.
+    a program takes in turn with `loop`. With `descending`, the first programs take the last blocks, and with `back` so
+    do the first trips of a GPU's loop that only stores. A CPU's loops also have `trips`, `levels`, `cached` and
+    `chained`. `peel` walks rows from their first address that is a multiple of it, `copies` allows copies of operands,
+    and `neighbours` counts the stages that share the device. With `cores`, products run on tensor cores, and that many
+    trips load at once.
 
     Once it is cut, `blocks` maps each axis of its partial results to the axis whose programs that counts. One that
     `finishes` is run by the last program to arrive of the stage before it.

@@ -20,7 +20,7 @@ class Tiling:
 
     `programs` share the blocks, and None means one each. With `loop` a program takes its share in turn; without, it
     has one block at most. So one program and no loop keeps the whole axis in registers. With `descending`, the
-    programs that start first take the last blocks.
+    programs that start first take the last blocks. With `back`, a loop that only stores runs backwards.
     """
 
     tile: int = 1
@@ -28,6 +28,7 @@ class Tiling:
     programs: int | None = 1
     loop: bool = False
     descending: bool = False
+    back: bool = False
 
     @property
     def block(self) -> int:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from braze.dialects.algebra import expr
 from braze.dialects.algebra.expr import Size
-from braze.dialects.graph import Value
+from braze.dialects.graph import Op, Value
 from braze.dialects.reducers import Merge, Number, Partial, identity
 from braze.dialects.types import DType
 from braze.passes.nest.nest import Node
@@ -13,6 +13,9 @@ from braze.passes.schedule.cores import TiledProduct, is_tf32, on_cores, second_
 from braze.passes.schedule.emit.linearize import Linearizer, Point, Positions, States, instance_at
 from braze.passes.schedule.emit.ranged import Stretch, longest_segment, stretches
 from braze.passes.schedule.ranges import ranges_of
+
+# Lanes past the end of an axis load zeros, for which these take a long detour, and their whole warp waits.
+SLOW_AT_ZERO = ("div", "sqrt")
 
 
 class GpuLinearizer(Linearizer):
@@ -37,7 +40,7 @@ class GpuLinearizer(Linearizer):
     def loops(self, axes: Sequence[str], states: States, stores: list[Node], scans: list[Node]) -> States:
         if not axes:
             return self._trip(states, stores)
-        ops, grid, axis = self.ops, self.grid, axes[0]
+        ops, axis = self.ops, axes[0]
         ranges = ranges_of(dict.fromkeys(node for node, _ in states), axis, axes[1:])
         # Bounds are counted in 32 bits.
         if (
@@ -49,15 +52,7 @@ class GpuLinearizer(Linearizer):
                 states = self._stretch(stretch, axes, states)
             return states
         counter = ops.fresh(f"{axis}_t")
-        tiling, trip = grid.tilings[axis], expr.symbol(counter)
-        if self.stage.plan.peel:
-            head, tail = self._aligned_range(axis)
-            trips = expr.ceil_divide(tail - head, tiling.block)
-            starts = [head + trip * tiling.block + copy * tiling.tile for copy in range(tiling.unroll)]
-            self.open[axis] = [grid.tile(axis, tiling.tile, start, tail) for start in starts]
-        else:
-            first, trips = grid.share(axis)
-            self.open[axis] = grid.block(axis, first + trip)
+        trips = self._open_trip(axis, expr.symbol(counter), only_stores=not (states or scans))
         running = [(scan, at) for scan in scans if scan.axes == (axis,) for at in self.points(scan.free, {})]
         start = [*states.values(), *(ops.constant(identity(s.kind, s.dtype), s.dtype) for s, _ in running)]
         lanes = [*self._carried_lanes(axes, states), *(self.lanes(s.free - {axis}, at) for s, at in running)]
@@ -69,6 +64,32 @@ class GpuLinearizer(Linearizer):
         needed = None if stores or self.stage.plan.peel else longest_segment(self, axis, (node for node, _ in states))
         results = ops.loop(counter, trips, start, lanes, body, self.stage.plan.cores, needed)
         return dict(zip(states, results, strict=False))
+
+    def _open_trip(self, axis: str, trip: Size, only_stores: bool) -> Size:
+        """Stand at that trip's positions on the axis. Returns how many trips there are."""
+        grid, tiling, (first, trips) = self.grid, self.grid.tilings[axis], self.grid.share(axis)
+        if self.stage.plan.peel:
+            head, tail = self._aligned_range(axis)
+            trips = expr.ceil_divide(tail - head, tiling.block)
+        if tiling.back and only_stores:
+            trip = trips - 1 - trip
+        if self.stage.plan.peel:
+            starts = [head + trip * tiling.block + copy * tiling.tile for copy in range(tiling.unroll)]
+            self.open[axis] = [grid.tile(axis, tiling.tile, start, tail) for start in starts]
+        else:
+            self.open[axis] = grid.block(axis, first + trip)
+        return trips
+
+    def op_at(self, node: Node, point: Point, inputs: list[Value]) -> Op:
+        if node.op in SLOW_AT_ZERO:
+            inputs = [self._one_where_idle(value, arg, point) for value, arg in zip(inputs, node.args, strict=True)]
+        return super().op_at(node, point, inputs)
+
+    def _one_where_idle(self, value: Value, node: Node, point: Point) -> Value:
+        inside = self.ops.test(self.mask(filter(self.grid.is_often_idle, node.free), point))
+        if inside is None or value.dtype.bits < 16:
+            return value
+        return self.ops.value("braze.select", [inside, value, self.ops.constant(1, value.dtype)], value.dtype)
 
     def _stretch(self, stretch: Stretch, axes: Sequence[str], states: States) -> States:
         ops, grid, axis, holding = self.ops, self.grid, axes[0], self.holding

@@ -9,6 +9,8 @@ from braze.dialects.algebra.facts import Facts
 from braze.dialects.ops.loop import PROGRAM
 from braze.passes.schedule.stage import Stage
 
+FEW_BLOCKS = 8
+
 
 class Position(NamedTuple):
     """An index on an axis, which is inside the axis where the mask holds."""
@@ -62,6 +64,11 @@ class Grid:
         for axis in axes:
             number = number * self.counts[axis] + self.coordinates[axis]
         return number
+
+    def is_often_idle(self, axis: str) -> bool:
+        """Whether a good part of all the tiles of an axis may hang over its end."""
+        tiling, extent = self.tilings.get(axis), self.extents[axis]
+        return tiling is not None and (tiling.resident or extent in range(FEW_BLOCKS * tiling.block))
 
     def share(self, axis: str) -> tuple[Size, Size]:
         """The program's first block on an axis, and how many it takes."""

@@ -1,11 +1,12 @@
 """Plans work with no reduction or scan."""
 
+from braze.dialects.ops.elementwise import ELEMENTWISE
 from braze.passes.schedule.gpu.streaming import LEAST_RUN, LOOP_UNROLL, Streaming
 from braze.passes.schedule.part import Part
 
 # Elements of one program's tile. A broadcast sum takes 2% longer with half as many, and 4% with twice.
 POINTWISE_TILE = 1024
-# Ops for a column alone, from which a thread takes several rows.
+# Instructions for a column alone, from which a thread takes several rows.
 LEAST_SHARED_OPS = 6
 
 
@@ -23,14 +24,19 @@ class Pointwise(Streaming):
         # A transpose makes both its runs longer.
         return super().least(axis, 2 * LEAST_RUN if len(self.part.leading) > 1 else run)
 
+    def _shared(self, axis: str) -> int:
+        """The instructions of a thread's own columns that are the same all along an axis."""
+        ops = (node.op for node in self.part.nodes if self.part.order[0] in node.free and axis not in node.free)
+        return sum(ELEMENTWISE[op].cost if op in ELEMENTWISE else 1 for op in ops)
+
     def row_copies(self, axis: str) -> int:
-        """Several rows repay what a thread loads and computes for its columns, such as a norm's scales."""
+        """Several rows repay what a thread loads and computes for all of them: a norm's scales, or a rotation."""
         part = self.part
-        if part.order[1:2] != [axis] or len(part.leading) > 1:
+        slower = [other for other in part.order[1:] if other in part.rows and part.extents[other] >= LOOP_UNROLL]
+        if len(part.leading) > 1 or axis != max(slower, key=self._shared, default=None):
             return 1
-        shared = sum(part.order[0] in node.free and axis not in node.free for node in part.nodes)
         programs = part.size(part.rows) // (LOOP_UNROLL * self.tile)
-        return LOOP_UNROLL if shared >= LEAST_SHARED_OPS and programs >= 8 * self.processors else 1
+        return LOOP_UNROLL if self._shared(axis) >= LEAST_SHARED_OPS and programs >= 8 * self.processors else 1
 
     def resident_warps(self, lanes: int, block: int) -> int:
         return min(8, lanes // (32 * max(8, self.part.vector)))

@@ -46,7 +46,7 @@ class Streaming(abc.ABC):
     name: ClassVar[str]
 
     def __init__(self, part: Part, fixed: Mapping[str, Tiling] | None, may_split: bool) -> None:
-        self.part = part
+        self.part, self._may_split = part, may_split
         self.constraints = constraints = part.situation.constraints
         self.processors = ceil_divide(part.situation.target.processors, part.situation.neighbours)
         self.itemsize = part.situation.target.vector_bytes // part.vector
@@ -86,7 +86,9 @@ class Streaming(abc.ABC):
         """The usual tile, or a smaller one if that would leave processors idle."""
         part = self.part
         most = max(TRANSPOSED_TILE if len(part.leading) > 1 else self.usual_tile(), 128 * part.vector)
-        long_rows = any(part.size(space - self.rows) > self.limit for space in part.spaces)
+        # A program takes several rows that lie side by side, and walks all of each unless they can be split.
+        abreast = LEAST_RUN // self.itemsize if part.leading & self.rows and not self._may_split else 1
+        long_rows = any(abreast * part.size(space - self.rows) > self.limit for space in part.spaces)
         if long_rows or not all(map(part.is_static, part.order)):
             return most
         return max(LEAST_TILE, min(most, power_below(max(map(part.size, part.spaces)) // (2 * self.processors))))
@@ -193,7 +195,19 @@ class Streaming(abc.ABC):
     def _row_lanes(self, axis: str, room: int) -> int:
         extent = self.part.extents[axis]
         tile = min(self.row_room(axis, room), power_above(extent))
-        return snug(extent, tile, least=64 if axis in self.part.leading else 1)
+        run = LEAST_RUN // self.itemsize if self.part.aligned and len(self.part.leading) == 1 else 64
+        return snug(extent, tile, least=run if axis in self.part.leading else 1)
+
+    def _left_for(self, axis: str, beside: int) -> int:
+        """The room for an axis of rows. Slower axes that are reduced come first, or few programs would walk them."""
+        part = self.part
+        if self.split or axis in part.leading:
+            return self.tile // beside
+        waiting = part.bound - part.cases - self.tilings.keys()
+        slower = max(part.size(space & waiting) for space in part.spaces if axis in space)
+        # Where the faster axes are whole and short, its lanes make the run.
+        run = 2 * LEAST_RUN // self.itemsize if all(tiling.resident for tiling in self.tilings.values()) else 1
+        return max(self.tile // max(slower, 1), min(self.tile, run)) // beside
 
     def _tiling(self, axis: str) -> Tiling:
         part, extent = self.part, self.part.extents[axis]
@@ -212,7 +226,7 @@ class Streaming(abc.ABC):
                 return Tiling(forced, ceil_divide(extent, forced))
         beside = self._beside(axis)
         if axis in self.rows:
-            tile = forced or self._row_lanes(axis, max(self.least(axis), power_below(self.tile // beside)))
+            tile = forced or self._row_lanes(axis, max(self.least(axis), power_below(self._left_for(axis, beside))))
             whole = part.is_static(axis) and 0 < extent <= tile
             return Tiling(tile, 1 if whole else self.row_copies(axis), programs=1 if whole else None)
         lanes = 2 * self.tile if axis in part.scanned else self.loop_lanes()
@@ -278,6 +292,18 @@ class Streaming(abc.ABC):
             else:
                 tilings[axis] = Tiling(loop=True) if axis in part.ordered else Tiling(power_above(part.extents[axis]))
 
+    def _turn_back(self) -> None:
+        """A sweep that only stores tends to follow one that read or wrote its operand, whose end is still cached."""
+        part = self.part
+        if part.bytes < part.situation.target.shared_cache_bytes or part.scanned:
+            return
+        only_stores = part.bound.isdisjoint(max(part.spaces, key=part.size))
+        for axis, tiling in self.tilings.items():
+            if only_stores and tiling.on_grid and axis not in part.bound:
+                self.tilings[axis] = replace(tiling, descending=True)
+            elif tiling.loop and not tiling.on_grid and axis in part.bound:
+                self.tilings[axis] = replace(tiling, back=any(axis in store.free for store in part.stores))
+
     def plan(self) -> Plan:
         free = [axis for axis in self.part.order if axis not in self.tilings]
         for axis in free:
@@ -287,6 +313,7 @@ class Streaming(abc.ABC):
         warps = self._warps()
         if self.split:
             self._spread(warps)
+        self._turn_back()
         tilings = tuple((axis, self.tilings[axis]) for axis in self.part.order[::-1])
         return Plan(tilings, warps, self.part.vector * can_peel(self.part, self.tilings), planner=self.name)
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from braze.dialects.algebra import expr
 from braze.dialects.algebra.expr import Size
+from braze.dialects.target import Gpu
 from braze.passes.nest.axes import connected, normalized, reindexed
 from braze.passes.nest.nest import Nest, Node, reachable, whole_axes
 from braze.passes.schedule.cores import is_product
@@ -23,13 +24,17 @@ def pieces(draft: Draft) -> list[Part]:
     nest, stores = draft.nest, draft.stores
     if draft.rounds < MOST_ROUNDS:
         # A rewrite made it, on the axes of another stage.
-        nest = normalized(reindexed(nest, stores, lambda new, name: new.axis(draft.nest.axes[name])))
+        nest = normalized(_apart(nest, stores))
         stores = nest.stores
     groups = connected(nest, stores)
     balances = draft.situation.balances and len(groups) == 1
     situations = (replace(draft.situation, neighbours=count, balances=balances) for count in _neighbours(nest, groups))
     nests = (with_both_sides(_by_cases(nest, group), draft.situation.target) for group in groups)
     return [part for own, situation in zip(nests, situations, strict=True) for part in _vectorized(own, situation)]
+
+
+def _apart(nest: Nest, stores: list[Node]) -> Nest:
+    return reindexed(nest, stores, lambda new, name: new.axis(nest.axes[name]))
 
 
 def _neighbours(nest: Nest, groups: list[list[Node]]) -> list[int]:
@@ -65,7 +70,14 @@ def _vectorized(nest: Nest, situation: Situation) -> list[Part]:
     part = Part(nest, nest.stores, situation)
     if part.accumulations or situation.constraints.tiles:
         return [part]
-    if part.aligned or len(part.leading) != 1 or part.rows != set(part.order):
+    if part.aligned or len(part.leading) != 1:
+        return [part]
+    # Stores of a norm's statistics, say, would keep the large one beside them from running flat.
+    small = [store for store in nest.stores if part.order[0] not in store.free]
+    if isinstance(situation.target, Gpu) and 0 < len(small) < len(nest.stores):
+        groups = small, [store for store in nest.stores if store not in small]
+        return [piece for group in groups for piece in _vectorized(normalized(_apart(nest, group)), situation)]
+    if part.rows != set(part.order):
         return [part]
     inner, extent = part.order[0], nest.axes[part.order[0]]
     if len(part.order) == 1:

@@ -3,8 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import check
+from support import assert_same, check, compile_afresh
 
+from braze.dialects.target import Target
 from braze.passes.variants import Constraints, Variants
 
 INF, NAN = float("inf"), float("nan")
@@ -160,3 +161,19 @@ def test_a_scan_carries_the_total_of_a_tile_as_it_was_loaded(scan, device):
 
     x = 1 + torch.randn(2, 2, 16384, dtype=torch.float64, device=device).permute(1, 2, 0) / 1000
     check(f, x, torch.randn(2, 16384, 6, dtype=torch.float64, device=device)[..., ::3], dynamic=True, strict=True)
+
+
+@pytest.mark.parametrize("strategy", [pytest.param(None, marks=pytest.mark.sweep), "loop"], indirect=True)
+def test_sweeps_that_turn_back(strategy, device, monkeypatch):
+    monkeypatch.setattr(Target, "shared_cache_bytes", 0)
+    x, y = torch.randn(3, 75, device=device), torch.randn(70, 48, device=device)
+    check(lambda x, y: (x.softmax(1), y - y[0]), x, y)
+
+
+def test_zeros_and_idle_lanes_in_divisions(device):
+    x, divisors = torch.randn(6, 100, device=device).relu(), torch.tensor([3, -7, 0, INF, 1e-42, NAN], device=device)
+    x[:, ::3] *= -1
+    quotients = compile_afresh(lambda x, d: (x / d[:, None], x / x[0].abs().sqrt()))(x, divisors)
+    for got, want in zip(quotients, (x / divisors[:, None], x / x[0].double().abs().sqrt().float()), strict=True):
+        assert_same(got, want, rtol=0, atol=0)
+        assert torch.equal(got.nan_to_num().signbit(), want.nan_to_num().signbit())
