@@ -23,6 +23,8 @@ aten = torch.ops.aten
 
 # What index expressions call the values of the index operands. No tensor has more dimensions than this.
 INDEX_VALUES = tuple(expr.symbol(f"v{at}") for at in range(64))
+# A narrow tensor of so many elements is not widened whole, for sums into a small part of its long slices.
+LEAST_SPARED, LEAST_SLICE, SMALL_PART = 1 << 21, 16, 1 / 4
 
 
 def _addressing(indices: Sequence[Tensor], index: Sequence[Size], bounds: Sequence[Size], wrap: bool) -> Any:
@@ -108,10 +110,14 @@ def scatter(
         narrowed = _first_along(b, base, list(alike.values()))
         index = [0 if dim in alike.values() else at for dim, at in enumerate(index)]
         return b.broadcast(scatter(b, narrowed, written, indices, index, bounds, combine, wrap, wide), base.shape)
+    if wide and combine == "sum" and _reaches_few(b, base, written, slices):
+        moved = _Slices(b, base, written, slices, _targets(b, base, indices, index, bounds, wrap, slices))
+        return moved.summed_apart()
     # With repeated indices, the order of the writes shows in the result.
     order_shows = isinstance(values, Tensor) and not distinct and (combine is None or base.dtype.is_float)
     if order_shows and torch.are_deterministic_algorithms_enabled():
-        return _in_order(b, base, written, _targets(b, base, indices, index, bounds, wrap, slices), slices, combine)
+        moved = _Slices(b, base, written, slices, _targets(b, base, indices, index, bounds, wrap, slices))
+        return moved.summed_in_order() if combine else moved.last_written()
     operands, attrs = _addressing(indices, index, bounds, wrap)
     attrs |= {"combine": combine} if combine else {}
     if wide and combine == "sum":
@@ -134,31 +140,66 @@ def _targets(
     return b.reshape(found, [found.type.numel])
 
 
-def _in_order(
-    b: Builder, base: Tensor, values: Tensor, targets: Tensor, slices: dict[int, int], combine: Any
-) -> Tensor:
-    """Each slice of the result gathers its own values: the last, or the sum of all in their order."""
-    shape, (count,), d = _others(base.shape, slices.values()), targets.shape, coordinates(len(slices) + 1)
-    room, ones = expr.product(shape), [1] * len(slices)
-    index = unravel(d[0], _others(values.shape, slices))
-    for at, own in enumerate(slices, 1):
-        index[own] = d[at]
-    rows = b.view(values, [count, *(values.shape[own] for own in slices)], index)
+def _reaches_few(b: Builder, base: Tensor, values: Tensor, slices: dict[int, int]) -> bool:
+    whole, length = b.hint(base.type.numel), b.hint(expr.product(values.shape[own] for own in slices))
+    few = b.hint(values.type.numel) <= SMALL_PART * whole and b.facts.nonnegative(values.type.numel - 1)
+    return base.dtype is not base.dtype.wide and whole >= LEAST_SPARED and length >= LEAST_SLICE and few
 
-    def placed(x: Tensor) -> Tensor:
-        own = broadcast_index(base.shape, base.rank)
+
+class _Slices:
+    """A scatter as the `rows` of its values, each with one of the `room` slices of the base for its target.
+
+    Each slice of the result then gathers what it gets.
+    """
+
+    def __init__(self, b: Builder, base: Tensor, values: Tensor, slices: dict[int, int], targets: Tensor) -> None:
+        self.b, self.base, self.targets, self._dims = b, base, targets, list(slices.values())
+        (self.count,), self.room = targets.shape, expr.product(_others(base.shape, self._dims))
+        d = coordinates(len(slices) + 1)
+        index = unravel(d[0], _others(values.shape, slices))
+        for at, own in enumerate(slices, 1):
+            index[own] = d[at]
+        self.rows = b.view(values, [self.count, *(values.shape[own] for own in slices)], index)
+
+    def _column(self, x: Tensor) -> Tensor:
+        return self.b.reshape(x, [*x.shape, *[1] * len(self._dims)])
+
+    def _placed(self, x: Tensor) -> Tensor:
+        """In the base's shape, from a row or a number for each of its slices."""
+        base = self.base
+        shape, own = _others(base.shape, self._dims), broadcast_index(base.shape, base.rank)
         slot = expr.dot(broadcast_index(shape, base.rank), contiguous_strides(shape))
-        return b.view(x, base.shape, [slot, *(own[dim] for dim in slices.values())][: x.rank])
+        return self.b.view(x, base.shape, [slot, *(own[dim] for dim in self._dims)][: x.rank])
 
-    if combine is None:
-        decline_if(not b.facts.nonnegative(count - 1))
-        nowhere = b.constant(-1, DType.I64, [room])
-        last = scatter(b, nowhere, b.positions([count], 0), [targets], INDEX_VALUES[:1], [room], "max")
-        found = take_along(b, rows, 0, b.reshape(last.apply("max", 0), [room, *ones]))
-        return (placed(last) < 0).where(base, placed(found)).to(base.dtype)
-    order = b.library(aten.sort.stable, [targets], {"stable": True}, [targets.type] * 2)[1]
-    sizes = scatter(b, b.constant(0, DType.I64, [room]), 1, [targets], INDEX_VALUES[:1], [room], "sum")
-    ends = b.scan("sum", sizes, 0)
-    starts, ends = (b.reshape(edge, [room, *ones]) for edge in (ends - sizes, ends))
-    totals = b.segments("sum", take_along(b, rows, 0, b.reshape(order, [count, *ones])), 0, starts, ends)
-    return placed(sizes).eq(0).where(base, base + placed(totals)).to(base.dtype)
+    def _by_target(self, start: int, values: Operand, combine: str) -> Tensor:
+        b, room = self.b, [self.room]
+        return scatter(b, b.constant(start, DType.I64, room), values, [self.targets], INDEX_VALUES[:1], room, combine)
+
+    def _last(self) -> Tensor:
+        """The last row that goes to each slice, or -1."""
+        decline_if(not self.b.facts.nonnegative(self.count - 1))
+        return self._by_target(-1, self.b.positions([self.count], 0), "max")
+
+    def _row_at(self, rows: Tensor, last: Tensor) -> Tensor:
+        return self._placed(take_along(self.b, rows, 0, self._column(last.apply("max", 0))))
+
+    def last_written(self) -> Tensor:
+        last = self._last()
+        return (self._placed(last) < 0).where(self.base, self._row_at(self.rows, last)).to(self.base.dtype)
+
+    def summed_apart(self) -> Tensor:
+        """Rows with one target are added up in the place of the last of them, in a wide tensor of the values' size."""
+        b, base, rows, last = self.b, self.base, self.rows, self._last()
+        places = b.broadcast(self._column(take_along(b, last, 0, self.targets)), rows.shape)
+        index = [INDEX_VALUES[0], *coordinates(rows.rank)[1:]]
+        sums = scatter(b, b.constant(0, base.dtype.wide, rows.shape), rows, [places], index, [self.count], "sum")
+        return (self._placed(last) < 0).where(base, base + self._row_at(sums, last)).to(base.dtype)
+
+    def summed_in_order(self) -> Tensor:
+        b, base = self.b, self.base
+        order = b.library(aten.sort.stable, [self.targets], {"stable": True}, [self.targets.type] * 2)[1]
+        sizes = self._by_target(0, 1, "sum")
+        ends = b.scan("sum", sizes, 0)
+        in_order = take_along(b, self.rows, 0, self._column(order))
+        totals = b.segments("sum", in_order, 0, self._column(ends - sizes), self._column(ends))
+        return self._placed(sizes).eq(0).where(base, base + self._placed(totals)).to(base.dtype)

@@ -178,5 +178,5 @@ def _embedding_backward(b: Builder, grad: Tensor, indices: Tensor, rows: Size, p
     if padding != -1:
         grad = spread.eq(padding).where(0, grad)
     # Eager sums each row in the wide type, and rounds once.
-    zeros = b.constant(0, grad.dtype.wide, b.out.shape)
-    return scatter(b, zeros, grad, [spread], [row, coordinates(grad.rank)[-1]], [rows], "sum")
+    zeros = b.constant(0, grad.dtype.wide if scaled else b.out.dtype, b.out.shape)
+    return scatter(b, zeros, grad, [spread], [row, coordinates(grad.rank)[-1]], [rows], "sum", wide=True)

@@ -9,6 +9,7 @@ from cases import refused
 from support import assert_same, check, compile_afresh
 
 import braze
+from braze.frontend.importer import addressing
 from braze.frontend.importer.builder import Builder
 
 INF, NAN = math.inf, math.nan
@@ -233,3 +234,26 @@ def test_a_gpus_routing_makes_no_call(device, rules_of_a_gpu):
         return [x.softmax(-1).topk(k, largest=k != 3) for k in (1, 2, 3, 4)]
 
     assert calls(check(f, torch.randn(20, 12, device=device), grad=True, **CLOSE)) == []
+
+
+@pytest.mark.parametrize("ordered", [False, pytest.param(True, marks=pytest.mark.sweep)])
+def test_sums_into_a_few_rows_widen_only_those(device, monkeypatch, ordered):
+    def f(grad, at, table):
+        added = table.index_add(0, at.flatten(), grad.flatten(0, 1))
+        return torch.ops.aten.embedding_dense_backward(grad, at, 400, 7, False), added
+
+    monkeypatch.setattr(addressing, "LEAST_SPARED", 0)
+    at, table = torch.randint(5, 8, (2, 50), device=device), torch.ones(400, 16, device=device).bfloat16()
+    # No bf16 holds 256 + 1, so a sum that rounds at each step would stall.
+    grad = torch.ones(2, 50, 16, device=device).bfloat16()
+    at[0, 0], grad[0, 0] = 5, 256
+    torch.use_deterministic_algorithms(ordered)
+    try:
+        with braze.explain() as report:
+            got = compile_afresh(f)(grad, at, table)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    want = f(grad.float(), at, table.float())
+    assert torch.equal(got[0], want[0].bfloat16()) and "400x16xf32" not in report.graphs[0].stages["bufferize"]
+    # Eager's GPU kernel of this one does round at each step.
+    assert device == "cuda" or torch.equal(got[1], want[1].bfloat16())
