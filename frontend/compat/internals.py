@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, cast
 
 import sympy
@@ -214,6 +214,11 @@ def size_hint(size: int | torch.SymInt) -> int:
 
 def is_guarded_one(size: torch.SymInt) -> bool:
     return size.node.hint == 1 and statically_known_true(size == 1)
+
+
+def shape_key(tensor: torch.Tensor) -> tuple[Hashable, ...]:
+    """Comparing these adds no guard."""
+    return tuple(size if isinstance(size, int) else size.node.expr for size in tensor.shape)
 
 
 def original_expression(size: torch.SymInt) -> sympy.Expr:

@@ -115,7 +115,12 @@ def _slices(column: Column, access: Any) -> tuple[Any, ...]:
 
 
 def _are_alike(column: Column, traits: tuple[str, ...]) -> bool:
-    return len({repr([getattr(example(node), name, None) for name in traits]) for node in column}) == 1
+    """In shape too."""
+    kinds = (
+        (internals.shape_key(x), *(getattr(x, name) for name in traits)) if isinstance(x, Tensor) else None
+        for x in map(example, column)
+    )
+    return len(set(kinds)) == 1
 
 
 def _memory(nodes: Any) -> list[int]:
@@ -180,7 +185,7 @@ class _LoopReader:
         if column not in self._copies:
             if len(set(column)) == 1 or column[1:] in self._before:
                 # A first state that is smaller than the rest would be broadcast, which a sum of it shows.
-                _require(column[0] not in self._inside and _are_alike(column, ("shape", "device")))
+                _require(column[0] not in self._inside and _are_alike(column, ("device",)))
                 (self._fixed if column[0] is column[1] else self._carried).append(column)
             else:
                 self._sliced[column] = _slices(column, operator.getitem)
@@ -198,7 +203,7 @@ class _LoopReader:
             _require(values in self._columns)
             self._writes.append((values, _slices(column, operator.setitem)))
             return
-        _require(is_pure(column[0]) and _are_alike(column, ("shape", "dtype", "device")))
+        _require(is_pure(column[0]) and _are_alike(column, ("dtype", "device")))
         operands: list[list[Node]] = [[] for _ in column]
         forms = {repr(map_arg((n.args, n.kwargs), own.append)) for n, own in zip(column, operands, strict=True)}
         if len(forms) > 1:
