@@ -27,6 +27,7 @@ from braze.frontend.fx.chunk_loop import BODY, run_in_chunks
 from braze.frontend.fx.locations import place
 from braze.frontend.fx.marks import EXPOSED
 from braze.frontend.fx.traced import graph_device
+from braze.frontend.importer.constants import keep_constants
 from braze.frontend.importer.graph import Importer
 from braze.frontend.importer.pairs import with_complex
 from braze.frontend.progress import progress, without_collection
@@ -74,15 +75,15 @@ class CompiledGraph(OutputCode):
         if stops_at_nan := any(report.stop_at_nan for report in reports):
             # Each op is repeated in eager, which could not repeat a fused draw.
             options = dataclasses.replace(options, rng="eager")
+        if not (is_checked := options.verify or stops_at_nan):
+            keep_constants(graph)
         expand_flex_attention(graph, options)
         self._kind, self._options, self._device = kind, options, graph_device(graph)
         # The calls of a region share one.
         body = functools.cache(
             functools.partial(CompiledGraph, "body", options=options, reports=reports, bundle=bundle)
         )
-        importer = Importer(
-            graph, self._device, options.rng == "eager", body, packs=not (options.verify or stops_at_nan)
-        )
+        importer = Importer(graph, self._device, options.rng == "eager", body, packs=not is_checked)
         try:
             with internals.unset_fake_temporarily(), clock.phase("the importer"):
                 module, self._objects, self._constants, self._fixed = importer.run()
@@ -96,7 +97,7 @@ class CompiledGraph(OutputCode):
         # For gradients that have tangents. An entry of the cache holds it pickled, since it is slow to load.
         self._graph: GraphModule | bytes | None = graph if kind == "backward" else None
         self._verifier: Callable[..., Executor] | None = None
-        if options.verify or stops_at_nan:
+        if is_checked:
             on_nan = functools.partial(_stop_at_nan, kind, weakref.WeakSet(reports)) if stops_at_nan else None
             self._verifier = functools.partial(VerifyingExecutor, graph, importer.env, on_nan, module)
             self._donated = ()

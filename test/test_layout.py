@@ -28,7 +28,7 @@ LAYERS = {
     "runtime/devices/simulator": "formats < checks < interpreter < launcher",
     "frontend": "compat < fx < importer < chunks < attention < flex < tracing autograd report verify < compiled < saved"
     " < backend",
-    "frontend/importer": "builder registry < addressing < rules < statistics pairs < graph",
+    "frontend/importer": "builder registry < addressing < rules < constants statistics pairs < graph",
     "frontend/importer/rules": "irregular signals",
     "tools": "bench fuzz opinfo opt < codegen < cli",
     "tools/bench": "workloads < worker",

@@ -11,6 +11,7 @@ from braze.frontend.attention.dropout import draw_by_keys
 from braze.frontend.attention.scores import find_scores, save_none
 from braze.frontend.attention.softmax import softmax_each_part, split_softmaxes, take_row_sums_from_results
 from braze.frontend.attention.widen import widen
+from braze.frontend.fx.marks import SCORES
 from braze.runtime.options import Options
 
 
@@ -23,3 +24,5 @@ def prepare_attention(module: GraphModule, options: Options) -> None:
         split_softmaxes(scores)
         widen(scores)
         save_none(scores)
+        for node in scores.nodes:
+            node.meta[SCORES] = True

@@ -9,3 +9,5 @@ EXPOSED = "braze_exposed"
 CALLED = "braze_called"
 # Marks a result that the backward graph needs and eager's does not, so that its caller is free to change it.
 UNSAVED_IN_EAGER = "braze_unsaved_in_eager"
+# Marks attention's scores, and the work on them.
+SCORES = "braze_scores"

@@ -61,7 +61,7 @@ def test_constant_attention_masks(lead, dropped, grad, device):
 
     args = (torch.randn(2, 2, 16, 32, device=device) for _ in range(3))
     report = check(f, *args, grad=grad, rtol=1e-4, atol=1e-4)
-    assert ("braze.iota" not in report.graphs[0].stages["import"]) == dropped
+    assert ("tensor<16x16x" not in report.graphs[0].stages["import"]) == dropped
 
 
 def test_masks_that_only_look_constant_stay(device):
