@@ -121,7 +121,9 @@ def product_operations(target: Callee, tensors: list[TensorType], sizes: Mapping
     if len(shapes) < 2:
         return 0
     if target.is_product:
-        return 2 * math.prod(shapes[-1]) * shapes[-2][-2]
+        # Groups that each have a result of their own share the depth between them.
+        groups = shapes[-1][0] if len(shapes[-1]) > max(map(len, shapes[:-1])) else 1
+        return 2 * math.prod(shapes[-1]) * shapes[-2][-2] // max(groups, 1)
     if target.is_convolution and not target.is_gradient:
         return 2 * math.prod(shapes[-1]) * math.prod(shapes[1][1:])
     if target.is_convolution and len(shapes) > 2:
