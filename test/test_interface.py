@@ -90,19 +90,19 @@ def test_the_flags_of_opt_tool(capsys):
         mlir-print-ir-after-all mlir-timing fix-order fold-bias join-products call-large-products
         channels-last pad-products bound-masks fuse-few-rows fuse-elementwise fuse-reductions lower-to-library
         join-sweeps fuse-independent order-launches bufferize assign-streams reuse-buffers overlap-launches
-        schedule lower-to-llvm lower-to-ttir
+        mark-bursts schedule lower-to-llvm lower-to-ttir
         plan copy-operands correction-terms split-scans split-reductions last-arrival emit-loops
         print-facts cse canonicalize
     """
     assert re.findall(r"^  (?:-\w, )?--([\w-]+)", text, re.MULTILINE) == flags.split()
     assert "-o FILE" in text and "-p TEXT" in text
-    options = "launches streams replayed in-place recycle warps tiles strategy warps tiles strategy"
+    options = "launches streams replayed in-place recycle when warps tiles strategy warps tiles strategy"
     assert re.findall(r"^      ([\w-]+)=", text, re.MULTILINE) == options.split()
 
 
 FLAGS = {
     "run": "device size seed",
-    "bench": "backends only startup jobs timeout json",
+    "bench": "backends only seed count startup jobs timeout json",
     "import": "",
     "scaling": "shapes",
     "fuzz": "seed count device simulate jobs seconds skip-triton elements static products attention shrink",

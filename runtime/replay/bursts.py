@@ -77,7 +77,9 @@ class Bursts(Captures):
 class Burst:
     """The graphs of one burst, for one signature, thread and stream."""
 
-    def __init__(self, owner: Bursts, remade: Callable[[Any], Iterable[Launcher]], patches: Patches, _: Sizes) -> None:
+    def __init__(
+        self, owner: Bursts, remade: Callable[[Any], Iterable[Launcher]], patches: Patches, sizes: Sizes
+    ) -> None:
         """`remade` makes the launchers again, from the key of a plan."""
         self._owner, self._remade, self._patches, self._index = owner, remade, patches, owner.device.index
         _, current_stream, self._is_capturing = torch_adapter.cuda_queries()

@@ -13,7 +13,7 @@ from braze.tools.bench.suites import SUITES
 from braze.tools.bench.work import Work, in_float64, make_step, workloads_of
 
 BACKENDS = ["eager", "inductor", "inductor:reduce-overhead", "braze"]
-COUNTS = {"cpu": 25, "kernels": 25, "launch": 4, "shapes": 168}
+COUNTS = {"cpu": 25, "kernels": 25, "launch": 4, "layouts": 7, "shapes": 168}
 COUNTS |= {"attention": 10, "decode": 10, "products": 10, "product-shapes": 90}
 
 
@@ -37,6 +37,9 @@ def test_table():
     ]
     assert "inductor / braze: geomean 2.00, lowest 1.00 (scan), on 2 of 3" in lines
     assert "best of inductor, inductor:reduce-overhead / braze: geomean 1.41, lowest 1.00 (scan), on 2 of 3" in lines
+    assert "best of all / braze: geomean 1.41, lowest 1.00 (scan), on 2 of 3" in lines
+    assert list(tables.worst_first(results, BACKENDS, "device_us")) == ["broken", "scan", "norm"]
+    assert tables.farthest_from_floor(results, "braze").splitlines()[1].split() == ["scan", "10.0", "20.0", "1.00"]
     assert "braze / floor: mean 1.50, highest 2.00 (scan), on 2 streaming" in lines
     assert tables.notes(results) == ["scan: braze fell back on aten.erf", "broken: braze failed: KeyError: 'x'"]
 
@@ -93,6 +96,14 @@ def test_a_training_step_returns_outputs_and_gradients(monkeypatch, device):
     assert output.tolist() == [2, 2, 2] and torch.equal(gradient, step()[1])
 
 
+def test_an_optimizer_steps_after_the_backward_pass(monkeypatch, device):
+    monkeypatch.setattr("braze.tools.bench.work.DEVICE", device)
+    w = torch.ones(3, device=device, requires_grad=True)
+    step = make_step(Work(lambda: 2 * w, (), train=True, params=(w,), optimizer=torch.optim.SGD([w], lr=1)), "eager")
+    _, gradient = step()
+    assert gradient.any() and torch.equal(w, 1 - gradient)
+
+
 def test_library_paths_can_be_left_out_of_one_backend(monkeypatch, device):
     ran = []
     for name in (
@@ -139,6 +150,7 @@ def test_errors(capsys, monkeypatch):
     for arguments, message in [
         (["launch", "--only", "nothing*"], "no workload matches 'nothing*'; the workloads are one_small_kernel, "),
         (["launch"], "need an NVIDIA GPU"),
+        (["launch", "--seed", "1"], "--seed draws programs only for the suite 'shapes'"),
         (["models"], "needs the package transformers"),
     ]:
         assert cli.main(["bench", *arguments]) == 1

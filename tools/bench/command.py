@@ -66,13 +66,14 @@ def _select(known: list[str], patterns: list[str]) -> list[str]:
 def run(args: argparse.Namespace) -> int:
     import torch
 
+    from braze.tools.bench.drawn import drawn_workloads
     from braze.tools.bench.work import workloads_of
 
     drawn = () if args.seed is None else (args.seed, args.count)
     if drawn and (args.suite != "shapes" or args.startup):
         raise UsageError("--seed draws programs only for the suite 'shapes', without --startup")
     try:
-        names = _select(list(workloads_of(args.suite, drawn)), args.only or ["*"])
+        names = _select(list(drawn_workloads(*drawn) if drawn else workloads_of(args.suite)), args.only or ["*"])
     except ModuleNotFoundError as error:
         raise UsageError(f"the suite '{args.suite}' needs the package {error.name}") from None
     suite = SUITES[args.suite]

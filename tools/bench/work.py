@@ -5,7 +5,7 @@ import functools
 import importlib
 import inspect
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from logging import Logger
 from pathlib import Path
@@ -57,12 +57,7 @@ class Workloads(dict[str, Callable[[], Work]]):
         return make
 
 
-def workloads_of(suite: str, drawn: Sequence[int] = ()) -> Workloads:
-    """`drawn` is a seed and a count of random programs, which then take the place of the suite's own."""
-    if drawn:
-        from braze.tools.bench.workloads.drawn import drawn_workloads
-
-        return drawn_workloads(*drawn)
+def workloads_of(suite: str) -> Workloads:
     module = SUITES[suite].module or suite
     workloads: Workloads = importlib.import_module(f"braze.tools.bench.workloads.{module}").workload
     return workloads

@@ -17,6 +17,7 @@ from torch import Tensor
 
 import braze
 from braze.tools.bench import timing
+from braze.tools.bench.drawn import drawn_workloads
 from braze.tools.bench.jobs import FLOOR, Job, Row, is_braze
 from braze.tools.bench.suites import SUITES, Suite
 from braze.tools.bench.work import (
@@ -85,7 +86,8 @@ class Trial:
             self.rows[backend] = _failure(error)
             self._steps.pop(backend, None)
 
-    def compile(self) -> None:
+    def compile(self, keeps_kernels: bool = False) -> None:
+        """Kernels are kept for `fit.py`, where they are all of the work."""
         for backend in self.rows:
             if backend == EXPERT and not self._work.expert:
                 continue
@@ -99,6 +101,8 @@ class Trial:
                         timing.seconds_per_call(step, 1)
                     self.rows[backend]["launches"] = sum(graph.launches for graph in report.graphs)
                     self.rows[backend]["fallbacks"] = [name for graph in report.graphs for name in graph.fallbacks]
+                    if keeps_kernels and not any(graph.library_calls or graph.fallbacks for graph in report.graphs):
+                        self.rows[backend]["fused"] = [graph.stages["fuse-independent"] for graph in report.graphs]
                 elif backend != "eager":
                     timing.seconds_per_call(step, 1)
 
@@ -132,7 +136,7 @@ class Trial:
 
 def _load(job: Job, name: str) -> Work:
     torch.manual_seed(0)
-    return workloads_of(job.suite, job.drawn)[name]()
+    return (drawn_workloads(*job.drawn) if job.drawn else workloads_of(job.suite))[name]()
 
 
 def _record(job: Job, name: str, rows: dict[str, Row]) -> None:
@@ -151,7 +155,7 @@ def measure_speed(job: Job) -> None:
             Trial(Work(lambda x: x.cos().sum(), (torch.ones(1 << 20),)), job.backends, on_cpu).compile()
         trials = {name: Trial(_load(job, name), job.backends, on_cpu) for name in job.names}
         for trial in trials.values():
-            trial.compile()
+            trial.compile(keeps_kernels=bool(job.drawn))
             torch.cuda.empty_cache()
         fcntl.flock(device, fcntl.LOCK_UN)
         fcntl.flock(device, fcntl.LOCK_EX)

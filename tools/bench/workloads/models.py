@@ -1,5 +1,7 @@
 """Whole networks with random weights, most of them from transformers configs."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -93,7 +95,8 @@ class DiffusionBlock(nn.Module):
         return self.out(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
 
     def forward(self, x: Tensor, condition: Tensor) -> Tensor:
-        for layer, terms in zip((self.attend, self.mlp), self.modulation(condition)[:, None].chunk(2, -1), strict=True):
+        layers: tuple[Callable[[Tensor], Tensor], ...] = self.attend, self.mlp
+        for layer, terms in zip(layers, self.modulation(condition)[:, None].chunk(2, -1), strict=True):
             shift, scale, gate = terms.chunk(3, -1)
             x = x + gate * layer(self.norm(x) * (1 + scale) + shift)
         return x
