@@ -84,7 +84,7 @@ def _columns(value: Value) -> _Columns | None:
     while value.op is not None and is_alias(value.op):
         inner = {f"d{dim}": at for dim, at in enumerate(index)}
         index, value = [expr.substitute(at, inner) for at in value.op.attrs["index"]], value.op.operands[0]
-    if len(index) != rank or is_computed(value):
+    if not rank or len(index) != rank or is_computed(value):
         return None
     *depth, column = coordinates(rank)
     for dim, at in enumerate(index):

@@ -51,3 +51,13 @@ func.func @returned(%x: !x, %w: !w) -> (!y, !y) {
   %b = "braze.contract"(%x, %v) : (!x, !t) -> !y
   return %a, %b : !y, !y
 }
+
+// -----
+
+// A bias of rank 0 has no columns.
+// CHECK-LABEL: func.func @one_bias
+// CHECK: "braze.contract"
+func.func @one_bias(%x: tensor<2x3xf32>, %w: tensor<3x4xf32>, %b: tensor<f32>) -> tensor<2x4xf32> {
+  %y = "braze.contract"(%x, %w, %b) : (tensor<2x3xf32>, tensor<3x4xf32>, tensor<f32>) -> tensor<2x4xf32>
+  return %y : tensor<2x4xf32>
+}
