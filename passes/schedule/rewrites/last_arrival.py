@@ -8,8 +8,13 @@ from braze.passes.nest.nest import reachable
 from braze.passes.schedule.gpu import finishing_plan
 from braze.passes.schedule.gpu.streaming import MOST_FINISHING
 from braze.passes.schedule.part import Part
+from braze.passes.schedule.plan import elements
 from braze.passes.schedule.rewrites.corrections import corrected
 from braze.passes.schedule.stage import Draft, Stage, Stages
+
+# The values that a thread may load at once to finish a stage that moves so many bytes. Every program is given those
+# registers, and few then fit on a processor: with 112, a batch norm's statistics take 154 registers.
+MOST_LOADED, LEAST_LONG_BYTES = 96, 16 << 20
 
 
 def _finish(first: Stage, draft: Draft) -> Stage | None:
@@ -22,7 +27,12 @@ def _finish(first: Stage, draft: Draft) -> Stage | None:
     if any(tiling.loop for tiling in rows.values()):
         return None
     held = (math.prod(rows[a].block if a in rows else rest.extents[a] for a in space) for space in rest.spaces)
-    return corrected(Stage(rest, finishing_plan(rest, rows))) if max(held) <= MOST_FINISHING else None
+    if max(held) > MOST_FINISHING:
+        return None
+    plan = finishing_plan(rest, rows)
+    loaded = sum(elements(dict(plan.tilings), node.free) for node in rest.nodes if node.op == "load")
+    crowds = loaded > MOST_LOADED * 32 * first.plan.warps and first.part.bytes >= LEAST_LONG_BYTES
+    return None if crowds and not first.plan.cores else corrected(Stage(rest, plan))
 
 
 def _may_finish(first: Stage, draft: Draft) -> bool:

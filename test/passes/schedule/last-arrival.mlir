@@ -26,3 +26,18 @@ func.func @much_left(%x: !t) -> !r {
   %s = "braze.sub"(%x, %m) : (!t, tensor<4x1xf32>) -> !t
   return %s : !r
 }
+
+// -----
+
+// Finishing would take more registers than the long sweep, which would then leave the device half empty.
+// CHECK-LABEL: func.func @crowded
+// CHECK: blocks =
+// CHECK-NOT: finishes
+!t = tensor<65536x384xf32>
+!r = tensor<384xf32>
+func.func @crowded(%x: !t) -> (!r, !r, !r) {
+  %a = "braze.reduce"(%x) {kind = "sum", dims = [0]} : (!t) -> !r
+  %b = "braze.reduce"(%x) {kind = "max", dims = [0]} : (!t) -> !r
+  %c = "braze.reduce"(%x) {kind = "min", dims = [0]} : (!t) -> !r
+  return %a, %b, %c : !r, !r, !r
+}
