@@ -8,7 +8,7 @@ from braze.dialects.graph import Function, Module, Op, Value
 from braze.dialects.ops.callees import callee
 from braze.dialects.ops.definitions import FLAG, INT, LAYOUT, SIZE, STRING, TYPE, define, list_of, optional, require
 from braze.dialects.ops.tensor import CALL, CALL_ATTRS, TORCH_NAMESPACES, argument_leaves
-from braze.dialects.types import OBJECT, DType, SizeType, TensorType, Type
+from braze.dialects.types import OBJECT, SizeType, TensorType, Type
 
 VALUE = "!host.value"
 STREAM = optional(INT).means("0, or none, is the caller's")
@@ -60,12 +60,15 @@ def layout_of(value: Value) -> TensorType:
 
 
 def may_burst(step: Op) -> bool:
-    """Whether a graph could do it without memory of its own. A library would keep the numbers of its capture."""
+    """Whether a graph could do it without memory of its own.
+
+    A library would keep the numbers of its capture, and an object has no address by which to tell it from the next.
+    """
     types = [type_of(value) for value in step.operands]
     if stream_of(step) or any(isinstance(type, TensorType) and type.device for type in types):
         return False
     is_product = step.name == "host.call" and step.attrs.get("out") and callee(step.attrs["target"]).takes_out
-    return step.name == "host.launch" or bool(is_product and not any(isinstance(type, DType) for type in types))
+    return step.name == "host.launch" or bool(is_product and all(isinstance(type, TensorType) for type in types))
 
 
 def _host_values(op: Op, values: list[Value] | None = None) -> None:

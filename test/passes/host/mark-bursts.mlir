@@ -54,3 +54,17 @@ func.func @long(%x: !m, %w: !m) -> !m {
 }
 func.func private @mm(!m, !m) -> !m attributes {braze.target = "aten.mm.default", braze.kind = "library", braze.args = [{operand = 0}, {operand = 1}]}
 func.func private @mine(!m) -> !m attributes {braze.target = "mine.op.default", braze.kind = "fallback", braze.args = [{operand = 0}]}
+
+// -----
+
+// A graph could not tell one object, such as a sparse matrix, from the next.
+// CHECK-LABEL: @with_an_object
+// CHECK-NOT: burst
+!m = tensor<8x8xf32>
+func.func @with_an_object(%x: !m, %sparse: !braze.object) -> !m {
+  %a = call @mm(%sparse, %x) : (!braze.object, !m) -> !m
+  %b = call @mm(%sparse, %a) : (!braze.object, !m) -> !m
+  %c = call @mm(%sparse, %b) : (!braze.object, !m) -> !m
+  return %c : !m
+}
+func.func private @mm(!braze.object, !m) -> !m attributes {braze.target = "aten.mm.default", braze.kind = "library", braze.args = [{operand = 0}, {operand = 1}]}
