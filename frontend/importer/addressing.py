@@ -192,7 +192,8 @@ class _Slices:
         b, base, rows, last = self.b, self.base, self.rows, self._last()
         places = b.broadcast(self._column(take_along(b, last, 0, self.targets)), rows.shape)
         index = [INDEX_VALUES[0], *coordinates(rows.rank)[1:]]
-        sums = scatter(b, b.constant(0, base.dtype.wide, rows.shape), rows, [places], index, [self.count], "sum")
+        # Only -0.0 changes nothing that it is added to.
+        sums = scatter(b, b.constant(-0.0, base.dtype.wide, rows.shape), rows, [places], index, [self.count], "sum")
         return (self._placed(last) < 0).where(base, base + self._row_at(sums, last)).to(base.dtype)
 
     def summed_in_order(self) -> Tensor:

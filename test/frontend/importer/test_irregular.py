@@ -247,6 +247,7 @@ def test_sums_into_a_few_rows_widen_only_those(device, monkeypatch, ordered):
     # No bf16 holds 256 + 1, so a sum that rounds at each step would stall.
     grad = torch.ones(2, 50, 16, device=device).bfloat16()
     at[0, 0], grad[0, 0] = 5, 256
+    at[0, 1], grad[0, 1], table[9] = 9, -0.0, -0.0
     torch.use_deterministic_algorithms(ordered)
     try:
         with braze.explain() as report:
@@ -257,3 +258,4 @@ def test_sums_into_a_few_rows_widen_only_those(device, monkeypatch, ordered):
     assert torch.equal(got[0], want[0].bfloat16()) and "400x16xf32" not in report.graphs[0].stages["bufferize"]
     # Eager's GPU kernel of this one does round at each step.
     assert device == "cuda" or torch.equal(got[1], want[1].bfloat16())
+    assert not got[0][9].signbit().any() and (ordered or got[1][9].signbit().all())
