@@ -68,7 +68,9 @@ class Grid:
     def is_often_idle(self, axis: str) -> bool:
         """Whether a good part of all the tiles of an axis may hang over its end."""
         tiling, extent = self.tilings.get(axis), self.extents[axis]
-        return tiling is not None and (tiling.resident or extent in range(FEW_BLOCKS * tiling.block))
+        if tiling is None:
+            return False
+        return tiling.resident or (isinstance(extent, int) and extent < FEW_BLOCKS * tiling.block)
 
     def share(self, axis: str) -> tuple[Size, Size]:
         """The program's first block on an axis, and how many it takes."""
