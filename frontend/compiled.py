@@ -75,7 +75,9 @@ class CompiledGraph(OutputCode):
         if stops_at_nan := any(report.stop_at_nan for report in reports):
             # Each op is repeated in eager, which could not repeat a fused draw.
             options = dataclasses.replace(options, rng="eager")
-        if not (is_checked := options.verify or stops_at_nan):
+        is_checked = options.verify or stops_at_nan
+        # Whether a table is kept depends on its size, and ATen's bits are not a kernel's.
+        if not (is_checked or options.batch_invariant):
             keep_constants(graph)
         expand_flex_attention(graph, options)
         self._kind, self._options, self._device = kind, options, graph_device(graph)

@@ -5,7 +5,8 @@ Masks and positions that a kernel can work out from its indices stay as they are
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, cast
 
 import torch
@@ -15,7 +16,8 @@ from braze.dialects.ops.elementwise import LIBM_BINARY, LIBM_UNARY
 from braze.frontend.compat import internals
 from braze.frontend.fx.call_kinds import is_foreign, is_repeatable, kind
 from braze.frontend.fx.marks import SCORES
-from braze.frontend.fx.traced import ancestry, elements, examples, is_plain, result_bytes, storage
+from braze.frontend.fx.storage_ops import storage_bound
+from braze.frontend.fx.traced import elements, examples, is_plain, result_bytes, storage
 from braze.frontend.importer.rules import RULES
 
 # What one graph's constants may hold.
@@ -29,7 +31,7 @@ _FUNCTIONS = {*LIBM_UNARY, *LIBM_BINARY, "sigmoid", "sqrt"}
 
 
 def _is_view(node: Node) -> bool:
-    return node.target in RULES and RULES[node.target].aliases
+    return getattr(node.target, "is_view", False) or (node.target in RULES and RULES[node.target].aliases)
 
 
 def _is_call(node: Node) -> bool:
@@ -46,12 +48,16 @@ def _is_costly(node: Node) -> bool:
 def _costly_sizes(module: GraphModule) -> dict[Node, int]:
     """For each node that depends on no input, the most elements that a costly op makes on the way to it."""
     sizes: dict[Node, int] = {}
+    # A table holds only a tensor's own elements.
+    by_storage = storage_bound(module.graph)
     for node in module.graph.nodes:
         example = node.meta.get("val")
         if not (isinstance(node.target, internals.OpOverload) and node.target in RULES and is_repeatable(node.target)):
             continue
         is_static = isinstance(example, torch.Tensor) and all(isinstance(size, int) for size in example.shape)
-        if is_static and is_plain(example) and all(operand in sizes for operand in node.all_input_nodes):
+        if not (is_static and is_plain(example) and all(operand in sizes for operand in node.all_input_nodes)):
+            continue
+        if node not in by_storage and (_is_view(node) or result_bytes(node) <= MOST_GROWTH * MOST_BYTES):
             sizes[node] = max([elements(node) * _is_costly(node), *map(sizes.__getitem__, node.all_input_nodes)])
     return sizes
 
@@ -91,15 +97,34 @@ def _chosen(module: GraphModule, sizes: dict[Node, int]) -> Iterator[Node]:
             computed.add(node)
 
 
-def _evaluated(root: Node, known: dict[Node, int]) -> torch.Tensor:
+def _evaluated(node: Node, values: dict[Node, Any]) -> torch.Tensor:
+    args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+    with torch.autocast(node.meta["val"].device.type, enabled=False):
+        return cast(torch.Tensor, cast(Any, node.target)(*args, **kwargs))
+
+
+def _laid_out(value: torch.Tensor, example: torch.Tensor) -> torch.Tensor:
+    return torch.empty_strided(example.shape, example.stride(), dtype=example.dtype, device=example.device).copy_(value)
+
+
+def _tables(chosen: Iterable[Node], nodes: Sequence[Node]) -> dict[Node, torch.Tensor]:
+    """Each node on the way is computed once, and dropped after its last use."""
+    roots, uses = set(chosen), Counter[Node]()
+    for node in reversed(nodes):
+        uses.update(node.all_input_nodes if node in roots or uses[node] else ())
     values: dict[Node, Any] = {}
-    example = root.meta["val"]
-    with internals.unset_fake_temporarily(), torch.no_grad(), torch.autocast(example.device.type, enabled=False):
-        for node in ancestry(root, known):
-            args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
-            values[node] = cast(Any, node.target)(*args, **kwargs)
-        table = torch.empty_strided(example.shape, example.stride(), dtype=example.dtype, device=example.device)
-        return table.copy_(values[root])
+    tables: dict[Node, torch.Tensor] = {}
+    for node in [node for node in nodes if node in roots or uses[node]]:
+        # What eager refuses is left for the call to raise, and so is all that needs it.
+        with contextlib.suppress(RuntimeError, IndexError):
+            if all(operand in values for operand in node.all_input_nodes):
+                values[node] = _evaluated(node, values)
+                if node in roots:
+                    tables[node] = _laid_out(values[node], node.meta["val"])
+        uses.subtract(node.all_input_nodes)
+        for dead in (each for each in (node, *node.all_input_nodes) if not uses[each]):
+            values.pop(dead, None)
+    return tables
 
 
 def keep_constants(module: GraphModule) -> None:
@@ -107,13 +132,8 @@ def keep_constants(module: GraphModule) -> None:
     # In the caller's capture, nothing would run.
     if not sizes or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
         return
-    small = {node for node in sizes if result_bytes(node) <= MOST_GROWTH * MOST_BYTES or _is_view(node)}
-    tables: dict[Node, torch.Tensor] = {}
-    for node in _chosen(module, sizes):
-        # What eager refuses is left for the call to raise.
-        with contextlib.suppress(RuntimeError, IndexError):
-            if small.issuperset(ancestry(node, sizes)):
-                tables[node] = _evaluated(node, sizes)
+    with internals.unset_fake_temporarily(), torch.no_grad():
+        tables = _tables(_chosen(module, sizes), list(sizes))
     for node, table in tables.items():
         module.register_buffer(name := f"_kept_{node.name}", table)
         node.op, node.target, node.args, node.kwargs = "get_attr", name, (), {}

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import check, compile_afresh
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import braze
 from braze.frontend.importer import constants
@@ -52,3 +53,42 @@ def test_what_stays_computed(device, monkeypatch, why):
     with braze.explain() as report:
         compile_afresh(f, products="fused")(torch.randn(2, 16, 16, device=device))
     assert ("braze.lt" if why == "cheap" else "braze.exp") in imported(report)
+
+
+def test_a_tensor_whose_storage_is_read_is_not_kept_without_it(device):
+    def f(x):
+        middle = torch.arange(128.0, device=device).sin()[32:96]
+        return x + middle.slice_scatter(torch.arange(32.0, device=device).cos(), 0, 0, 32).as_strided((64,), (1,), 0)
+
+    check(f, torch.randn(64, device=device))
+
+
+def test_a_chain_of_tables_is_computed_once_and_few_are_held(monkeypatch):
+    def f(x):
+        table = torch.arange(64.0)
+        for _ in range(20):
+            x = x + (table := table.sin().cos())
+        return x
+
+    held, evaluated = [], constants._evaluated
+    monkeypatch.setattr(constants, "_evaluated", lambda *given: held.append(len(given[1])) or evaluated(*given))
+    graph = make_fx(f, tracing_mode="fake")(x := torch.randn(64))
+    constants.keep_constants(graph)
+    assert len(list(graph.buffers())) == 20 and len(held) == 41 and max(held) == 1 and torch.equal(graph(x), f(x))
+
+
+def test_a_table_that_eager_refuses_is_left_to_the_call():
+    def f(x):
+        at = torch.arange(64)
+        return x + at.sin()[at + 1].cos(), x + at.exp()
+
+    graph = make_fx(f, tracing_mode="fake")(x := torch.randn(64))
+    constants.keep_constants(graph)
+    with pytest.raises(IndexError):
+        graph(x)
+    assert len(list(graph.buffers())) == 1
+
+
+def test_no_table_is_kept_where_bits_must_not_depend_on_sizes(device):
+    report = check(lambda x: x + angles(x).sin(), torch.ones(8, 16, device=device), batch_invariant=True)
+    assert "braze.sin" in imported(report)
