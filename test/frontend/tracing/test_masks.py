@@ -19,7 +19,7 @@ def is_dropped(mask, *args, scale=None, tolerance=1e-4):
         return F.scaled_dot_product_attention(q, k, v, mask(q), scale=scale)
 
     (graph,) = check(attend, *args, rtol=tolerance, atol=tolerance).graphs
-    return "braze.iota" not in graph.stages["import"]
+    return "tensor<16x16x" not in graph.stages["import"]
 
 
 def qkv(device):
