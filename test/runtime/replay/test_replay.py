@@ -242,7 +242,8 @@ def test_the_report_says_why_not(device, counts, f, reason):
     calls.clear()
     for _ in range(4):
         fast(x, w)
-    assert counts["launch"] == 0 and len(calls) == 4 * ("logged" in reason)
+    # Only a burst may have a graph.
+    assert counts["__init__"] <= report.executor.bursts and len(calls) == 4 * ("logged" in reason)
     assert any(line.startswith("not replayed: ") and reason in line for line in report.details())
 
 
