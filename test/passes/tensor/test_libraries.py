@@ -94,3 +94,14 @@ def test_a_bias_joins_its_product(device):
     args = (small_integers(*shape, device=device).float() for shape in ((300, 300), (300, 300), (300,)))
     (graph,) = check(lambda x, w, bias: x @ w + bias, *args).graphs
     assert (graph.library_calls, graph.launches) == (["aten.addmm.default"], 0)
+
+
+def test_a_transposed_stream_follows_its_products(device):
+    def f(x, w):
+        for _ in range(2):
+            x = x + F.layer_norm(x, x.shape[-1:]) @ w
+        return x, x.amax(1)
+
+    x, w = torch.randn(2, 8, 6, device=device).mT, torch.randn(8, 8, device=device)
+    stages = check(f, x, w, rtol=1e-4, atol=1e-4).graphs[0].stages
+    assert stages["follow-products"].count("[48, 1, 6]") < stages["join-products"].count("[48, 1, 6]")
