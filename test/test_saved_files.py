@@ -109,6 +109,11 @@ def test_a_stage_runs(name, stage, device):
     run_stage(name, stage, device)
 
 
+def test_stored_assembly_still_runs(device):
+    (stage, *_) = (stage for stage, saved in stages("symbolic").items() if "div.rn.f32" in saved)
+    run_stage("symbolic", stage, device)
+
+
 @pytest.mark.sweep
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_every_stage_runs(name, device):

@@ -24,25 +24,25 @@ LEAST_SHARED = 64
 # Four quotients, from dividends ($4..), divisors ($8..) and their reciprocals ($12..). One step of correction by the
 # exact remainder rounds correctly unless something underflows or is not finite. Then a quotient is tiny (under 2^-60)
 # or NaN, and is divided in the ordinary way. That is slowest for a dividend of zero, which needs only the product.
-SHARED_DIVISION = " ".join(
-    [
-        "{ .reg .pred quick, zero; .reg .f32 t;",
-        *(
-            f"mul.rn.f32 ${at}, ${at + 4}, ${at + 12}; neg.f32 t, ${at + 8}; fma.rn.f32 t, ${at}, t, ${at + 4}; "
-            f"fma.rn.f32 ${at}, t, ${at + 12}, ${at}; abs.f32 t, ${at}; "
-            + ("setp.ge.and.f32 quick, t, 0f21800000, quick;" if at else "setp.ge.f32 quick, t, 0f21800000;")
-            for at in range(4)
-        ),
-        "@quick bra DONE;",
-        *(
-            f"setp.eq.f32 zero, ${at + 4}, 0f00000000; setp.num.and.f32 zero, ${at + 12}, ${at + 12}, zero; "
-            f"abs.f32 t, ${at}; setp.ge.or.f32 quick, t, 0f21800000, zero; "
-            f"@zero mul.rn.f32 ${at}, ${at + 4}, ${at + 12}; @!quick div.rn.f32 ${at}, ${at + 4}, ${at + 8};"
-            for at in range(4)
-        ),
-        "DONE: }",
-    ]
-)
+_QUICK_QUOTIENTS = [
+    *(
+        f"mul.rn.f32 ${at}, ${at + 4}, ${at + 12}; neg.f32 t, ${at + 8}; fma.rn.f32 t, ${at}, t, ${at + 4}; "
+        f"fma.rn.f32 ${at}, t, ${at + 12}, ${at}; abs.f32 t, ${at}; "
+        + ("setp.ge.and.f32 quick, t, 0f21800000, quick;" if at else "setp.ge.f32 quick, t, 0f21800000;")
+        for at in range(4)
+    ),
+    "@quick bra DONE;",
+]
+_DIVISIONS = [f"div.rn.f32 ${at}, ${at + 4}, ${at + 8};" for at in range(4)]
+_UNLESS_ZERO = [
+    f"setp.eq.f32 zero, ${at + 4}, 0f00000000; setp.num.and.f32 zero, ${at + 12}, ${at + 12}, zero; "
+    f"abs.f32 t, ${at}; setp.ge.or.f32 quick, t, 0f21800000, zero; "
+    f"@zero mul.rn.f32 ${at}, ${at + 4}, ${at + 12}; @!quick {division}"
+    for at, division in enumerate(_DIVISIONS)
+]
+SHARED_DIVISION = " ".join(["{ .reg .pred quick, zero; .reg .f32 t;", *_QUICK_QUOTIENTS, *_UNLESS_ZERO, "DONE: }"])
+# The same quotients, as the files of release 0.1.0 spell them. The simulator must still know this text.
+STORED_DIVISION = " ".join(["{ .reg .pred quick; .reg .f32 t;", *_QUICK_QUOTIENTS, *_DIVISIONS, "DONE: }"])
 
 
 class GpuArithmetic(EagerArithmetic):
