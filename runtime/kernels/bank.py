@@ -158,11 +158,16 @@ class KernelBank:
             self._calls(Requests(requests).uses(sizes), sizes, None)
 
     def start(self, requests: Sequence[Request], sizes: Sizes) -> None:
-        """Hand Triton's threads what `prepare` would compile, and do not wait. A call meets any error again."""
-        with forks.this.thread, self._lock, contextlib.suppress(Exception):
-            for use in Requests(requests).uses(sizes).distinct:
-                if self._device(use[0]).capability is not None:
-                    self._build(use[0], self._choose(use, sizes, Constraints())[0])
+        """Hand Triton's threads what `prepare` would compile, and do not wait."""
+        try:
+            with forks.this.thread, self._lock:
+                for use in Requests(requests).uses(sizes).distinct:
+                    if self._device(use[0]).capability is not None:
+                        self._build(use[0], self._choose(use, sizes, Constraints())[0])
+        except Exception as error:
+            # A call that needs the kernel meets any other error again.
+            if isinstance(error, MemoryError):
+                raise
 
     def launchers(self, uses: Uses, sizes: Sizes, wishes: Wishes) -> Iterator[Launcher]:
         """They are for one thread and stream, where calls never overlap. So equal launches share one."""
