@@ -50,12 +50,13 @@ def _runs(module: Module) -> Iterator[list[Op]]:
     run: list[Op] = []
     held = hoarded = 0
     for op, change in zip(module.main.ops, changes, strict=True):
-        if not _may_join(op) or hoarded + max(change, 0) > room:
+        joins = _may_join(op)
+        if not joins or hoarded + max(change, 0) > room:
             yield run
             run, hoarded = [], held
         run.append(op)
         held, hoarded = held + change, hoarded + max(change, 0)
-        if not _may_join(op):
+        if not joins:
             yield run
             run, hoarded = [], held
     yield run
@@ -81,11 +82,12 @@ class MarkBursts(Pass):
     when: Literal["auto", "always", "never"] = "auto"
 
     def run(self, module: Module) -> None:
-        main, costs = module.main, Costs(module)
+        main = module.main
         if self.when == "never" or not is_bufferized(main) or isinstance(module.target, Cpu):
             return
         if stream_count(main) > 1 or bursts_of(main):
             return
+        costs = Costs(module)
         if self.when == "auto" and costs.is_bound_by_device():
             return
         if not obstacle(module) and (self.when == "always" or not costs.is_too_large()):

@@ -9,6 +9,8 @@ from braze.dialects.types import TensorType
 from braze.passes.base import Pass
 
 _ELEMENTWISE = {f"braze.{name}" for name in ELEMENTWISE}
+# They read an operand by its logical indices alone.
+_BLIND = _ELEMENTWISE | {"braze.reduce"}
 
 
 def _by_rows(type: TensorType) -> TensorType:
@@ -29,7 +31,7 @@ class FollowProducts(Pass):
 
     def run(self, module: Module) -> None:
         ops = module.main.ops
-        seen = {value for op in ops if op.name not in (*_ELEMENTWISE, "braze.reduce") for value in op.operands}
+        seen = {value for op in ops if op.name not in _BLIND for value in op.operands}
         by_rows: set[Value] = set()
         for op in ops:
             if op.name in _ELEMENTWISE:

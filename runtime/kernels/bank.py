@@ -164,10 +164,11 @@ class KernelBank:
                 for use in Requests(requests).uses(sizes).distinct:
                     if self._device(use[0]).capability is not None:
                         self._build(use[0], self._choose(use, sizes, Constraints())[0])
-        except Exception as error:
-            # A call that needs the kernel meets any other error again.
-            if isinstance(error, MemoryError):
-                raise
+        except MemoryError:
+            raise
+        except Exception:
+            # A call that needs the kernel meets it again.
+            return
 
     def launchers(self, uses: Uses, sizes: Sizes, wishes: Wishes) -> Iterator[Launcher]:
         """They are for one thread and stream, where calls never overlap. So equal launches share one."""
