@@ -4,7 +4,6 @@ from collections.abc import Collection, Sequence
 
 from braze.dialects.algebra import expr
 from braze.dialects.graph import Value
-from braze.dialects.ops.elementwise import COMPARISONS
 from braze.passes.fusion.align import Alignment
 from braze.passes.fusion.program import Step
 from braze.passes.nest.kernel import Kernel
@@ -75,37 +74,6 @@ def _aligned(first: Step, second: Step) -> Alignment:
     return alignment
 
 
-def _compares_sums_across_rows(nest: Nest) -> bool:
-    """A reduction over the rows' sums may be split, and the launch that follows it takes those sums again.
-
-    That matters to a comparison that depends on a sum both through the reduction and past it.
-    """
-    comparisons = [node for node in nest.nodes() if node.op in COMPARISONS]
-    for outer in (node for node in reachable(comparisons) if node.op == "reduce"):
-        sums = {
-            inner
-            for inner in reachable(outer.args)
-            if inner.op == "reduce" and inner.rounds and not inner.free.isdisjoint(outer.axes)
-        }
-        for comparison in comparisons if sums else ():
-            beside = reachable([comparison], stop={outer}.__contains__)
-            if outer in beside and not sums.isdisjoint(beside):
-                return True
-    return False
-
-
-def _stores_softmax_of_sums(nest: Nest) -> bool:
-    """Taken again after a split, the greatest sum might not equal the maximum, and its weight might pass 1."""
-    shifts = [node for node in reachable(nest.stores, stop=lambda node: node.op == "reduce") if node.op == "sub"]
-    for shift in shifts:
-        near = [node for node in reachable([shift], stop=lambda node: node.op == "reduce") if node.op == "reduce"]
-        sums = {node for node in near if node.rounds and not is_product(node)}
-        for peak in (node for node in near if sums and node.kind == "max"):
-            if any(inner in sums and not inner.free.isdisjoint(peak.axes) for inner in reachable(peak.args)):
-                return True
-    return False
-
-
 def merged(first: Step, second: Step, results: Collection[Value]) -> tuple[Kernel, list[Value]]:
     """One kernel that stores `results`, and its operands. What the second loaded of the first, it now computes."""
     initial = initial_values([first, second])
@@ -141,8 +109,6 @@ def merged(first: Step, second: Step, results: Collection[Value]) -> tuple[Kerne
 
     nest.stores += nest.copy(kernel_of(second).nest.stores, maps[1], graph_values(second), forward)
     kernel, operands = Kernel.around(nest, list(results), initial)
-    if _compares_sums_across_rows(kernel.nest) or _stores_softmax_of_sums(kernel.nest):
-        raise Refused("a sum could be taken twice, in different orders, and is compared with a reduction of itself")
     if not all(overwrites_safely(kernel, start, output) for output, start in kernel.initial.items()):
         raise Refused("one reads what the other updates in place")
     return kernel, operands

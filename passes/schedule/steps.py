@@ -140,8 +140,10 @@ class SplitScans(_Step):
 class SplitReductions(_Step):
     """Cut the reductions that the plan spreads over programs. What waits for them becomes a stage with no plan.
 
-    %s = loop.reduce %x      ->      loop.stage { loop.store %partial[block], loop.reduce %x }
-                                     loop.stage { %s = loop.reduce %partial[block] }
+    A sum that both stages need is stored by the first, unless it far outnumbers what it is made from.
+
+        %s = loop.reduce %x      ->      loop.stage { loop.store %partial[block], loop.reduce %x }
+                                         loop.stage { %s = loop.reduce %partial[block] }
     """
 
     name = "split-reductions"

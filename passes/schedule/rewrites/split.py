@@ -1,15 +1,39 @@
 """Cuts a stage whose reductions are spread over programs: each stores partial results, for a later stage to merge."""
 
+from collections.abc import Collection
+
+from braze.dialects.algebra import expr
 from braze.dialects.reducers import Merge, Number, Partial
 from braze.passes.nest.nest import Node, reachable
 from braze.passes.schedule.part import Part
 from braze.passes.schedule.stage import Draft, Stage, Stages, each_whole, scratch
+
+# A sum is kept for the later stage if it has at most this many times the elements that it is made from.
+MOST_KEPT = 2
 
 
 def block_axes(stage: Stage) -> dict[str, str]:
     """For each axis that is to be cut, a new one that counts its programs."""
     nest, tilings = stage.nest, dict(stage.plan.tilings)
     return {axis: str(nest.axis(tilings[axis].program_count(nest.axes[axis]))) for axis in stage.uncut}
+
+
+def _taken_twice(part: Part, cut: Collection[Node], later: list[Node]) -> list[Node]:
+    """The sums that go into a reduction that is cut, and that the later stores need again.
+
+    Their stage has a plan of its own, and may add in another order. Then `s == s.amax()` could miss, and
+    `exp(s - s.amax())` pass 1. Where that matters to a sum that is too large to keep, fusion has made it `ordered`.
+    """
+    sums = {node for node in reachable(arg for node in cut for arg in node.args) if node.op == "reduce" and node.rounds}
+    read = {access.node: access.elements for access in part.accesses}
+
+    def is_kept(node: Node) -> bool:
+        if node not in sums or node.free & part.ragged.keys():
+            return False
+        size = part.nest.hint(expr.product(part.nest.axes[axis] for axis in node.free))
+        return size <= MOST_KEPT * sum(read.get(source, 0) for source in reachable([node]))
+
+    return list(filter(is_kept, reachable(later, stop=lambda node: node in cut or is_kept(node)))) if sums else []
 
 
 def _cut(part: Part, blocks: dict[str, str]) -> tuple[list[Node], list[Node]]:
@@ -39,8 +63,13 @@ def _cut(part: Part, blocks: dict[str, str]) -> tuple[list[Node], list[Node]]:
         nest.loc = node.loc
         return Merge(node.reducer, [found], lambda kind, value: nest.reduce(kind, value, over))[node.state].value
 
-    later = nest.copy([store for store in stores if store in waiting], given={node: merge(node) for node in partials})
-    return [*(store for store in stores if store not in waiting), *now], later
+    later, given = [store for store in stores if store in waiting], {node: merge(node) for node in partials}
+    for node in _taken_twice(part, partials, later):
+        nest.loc = node.loc
+        buffer, index = scratch(nest, [axis for axis in part.order[::-1] if axis in node.free], node.dtype)
+        now.append(nest.store(buffer, index, node))
+        given[node] = nest.load(buffer, index)
+    return [*(store for store in stores if store not in waiting), *now], nest.copy(later, given=given)
 
 
 @each_whole

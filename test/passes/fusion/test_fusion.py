@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import check, compile_afresh
+from support import check, compare, compile_afresh
 
 import braze
 from braze.dialects.mlir import text
@@ -225,7 +225,6 @@ def test_a_sum_that_is_computed_twice_equals_itself(device):
     x, y = torch.randn(700, 24, device=device), torch.randn(60, 24, device=device)
     (graph,) = check(f, x, y, torch.ones(1, 1, device=device), strict=True).graphs
     assert graph.stages["fuse-reductions"].count("ordered = true") == 2
-    assert any("taken twice" in reason for reason in graph.refused)
 
 
 @pytest.mark.parametrize("normalise", [torch.softmax, lambda s, dim: s.log_softmax(dim).exp()])
@@ -235,12 +234,30 @@ def test_the_weights_of_large_sums_that_are_computed_twice_add_up_to_one(normali
     torch.testing.assert_close(weights.sum(-1), x.new_ones(64))
 
 
-def test_sums_are_stored_before_a_softmax_that_is_split(each_target, device, monkeypatch):
+def test_sums_are_stored_before_a_maximum_that_is_split(each_target, device, monkeypatch):
+    def f(x, y):
+        sums, totals = (x[:, None] * y).sum(-1), (y * y).sum(-1)
+        others = (x[:, None] * y).abs().sum(-1).softmax(-1)
+        return sums.softmax(-1), others.sqrt().sum(0).sum(), (totals == totals.amax()).sum()
+
     choose, forced = Variants.choose, Constraints(strategy="split", shrink=4)
     monkeypatch.setattr(Variants, "choose", lambda self, sizes, off, _=None: choose(self, sizes, off, forced))
     x, y = torch.randn(24, 67, device=device) * 1e3, torch.randn(9, 67, device=device) * 1e3
-    weights = compile_afresh(lambda x, y: (x[:, None] * y).sum(-1).softmax(-1))(x, y)
-    torch.testing.assert_close(weights.sum(-1), x.new_ones(24))
+    weights, roots, greatest = compile_afresh(f)(x, y)
+    torch.testing.assert_close((weights.sum(-1), roots, greatest.item()), (x.new_ones(24), x.new_tensor(24), 1))
+
+
+def test_a_softmax_of_sums_that_is_split_and_then_summed_has_no_nan(each_target, device, monkeypatch):
+    def f(a, b, c, keys, scales):
+        low_a, low_b = a - a.amin(1, True), b - b.amin(1, True)
+        weights = (b[..., None, :] * keys).sum(-1).softmax(-1)
+        beside = (low_a * (low_a - low_b)).sum(1), (a[..., None, :] - c).square().sum(-1)
+        return beside, (weights[..., None] * scales).sin().sum(1)
+
+    choose, forced = Variants.choose, Constraints(strategy="split", programs=3)
+    monkeypatch.setattr(Variants, "choose", lambda self, sizes, off, _=None: choose(self, sizes, off, forced))
+    a, b, c, keys, scales = (torch.randn(s, device=device) for s in [(5, 8, 12), (5, 8, 12), (8, 12), (4, 12), (32,)])
+    compare(f, compile_afresh(f), (a, b, c, keys * 3e15, scales))
 
 
 def test_a_maximum_of_sums_that_is_compared_only_with_a_number_still_merges(device):

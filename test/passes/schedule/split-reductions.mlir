@@ -27,3 +27,20 @@ func.func @many_rows(%x: !t) -> !r {
   %s = "braze.reduce"(%x) {kind = "sum", dims = [1]} : (!t) -> !r
   return %s : !r
 }
+
+// -----
+
+// The stage that subtracts the maximum might add each row up in another order, so it reads the sums that were taken.
+// CHECK-LABEL: func.func @sums_are_taken_once
+// CHECK: "loop.reduce"{{.*}}kind = "sum"
+// CHECK: blocks =
+// CHECK-NOT: kind = "sum"
+!t = tensor<262144x32xf32>
+!r = tensor<262144x1xf32>
+!m = tensor<1x1xf32>
+func.func @sums_are_taken_once(%x: !t) -> !r {
+  %s = "braze.reduce"(%x) {kind = "sum", dims = [1]} : (!t) -> !r
+  %m = "braze.reduce"(%s) {kind = "max", dims = [0]} : (!r) -> !m
+  %d = "braze.sub"(%s, %m) : (!r, !m) -> !r
+  return %d : !r
+}
