@@ -27,6 +27,7 @@ from braze.frontend.tracing.dynamo_nodes import outside_autocast
 from braze.frontend.tracing.loops import replace_recurrences
 from braze.frontend.tracing.lost_calls import refused_in_eager
 from braze.frontend.tracing.masks import drop_constant_masks
+from braze.frontend.tracing.merged_inputs import return_views_of_merged_inputs
 from braze.frontend.tracing.written_layouts import keep_written_layouts
 from braze.frontend.tracing.written_views import MistracedError, replace_written_expansions
 from braze.passes import clock
@@ -55,6 +56,7 @@ def backend(
 
 aot_files.trace_for(backend)
 patches.admit_dual_inputs(backend)
+patches.forget_written_numbers()
 patches.trace_frames_inside(without_collection, backend)
 
 
@@ -95,6 +97,7 @@ def _trace(
     replace_written_expansions(graph)
     drop_constant_masks(graph)
     keep_written_layouts(graph)
+    return_views_of_merged_inputs(graph)
     replace_recurrences(graph)
     # After the steps that ask which examples share memory, since the copies of a region share theirs.
     inline_regions(graph)
@@ -146,6 +149,6 @@ def _compile(options: Options, bundle: Bundle | None, kind: str, graph: GraphMod
         aliases.save_copies(graph.graph, internals.outputs_of_unseen_change(graph.graph))
     compiled = CompiledGraph(kind, graph, options, open_reports(), bundle)
     if kind != "backward":
-        internals.forget_unsound_views()
+        internals.forget_unsound_views(graph.graph)
         compiled.build()
     return compiled

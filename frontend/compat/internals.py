@@ -16,9 +16,12 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.source import ConstantSource
 from torch._functorch import config as functorch_config
 from torch._functorch._aot_autograd.descriptors import (
+    ForwardTokenAOTInput,
     InputMutationAOTOutput,
     PlainAOTOutput,
     SavedForBackwardsAOTOutput,
+    SyntheticBaseAOTInput,
+    ViewBaseAOTInput,
 )
 from torch._functorch._aot_autograd.schemas import OutputType
 from torch._guards import TracingContext, detect_fake_mode, tracing
@@ -118,19 +121,29 @@ def outputs_of_unseen_change(graph: torch.fx.Graph) -> list[torch.fx.Node]:
     return [node for node, role in zip(cast(Any, end.args[0]), end.meta["desc"], strict=True) if role in hidden]
 
 
-def forget_unsound_views() -> None:
+def _merged_inputs(graph: torch.fx.Graph) -> set[int]:
+    """The positions of those that stand for several arguments in one memory, of which the graph writes one."""
+    roles = [node.meta.get("desc") for node in graph.find_nodes(op="placeholder")]
+    given = [role for role in roles if not isinstance(role, ForwardTokenAOTInput)]
+    return {at for at, role in enumerate(given) if isinstance(role, ViewBaseAOTInput | SyntheticBaseAOTInput)}
+
+
+def forget_unsound_views(graph: torch.fx.Graph) -> None:
     """AOTAutograd records the views that lead to an output, to repeat them. Without a record it goes by the strides.
 
-    A record starts at the tensor that owns the memory, but the `detach()` of a view repeats it on that view. And on
-    torch 2.11, pickling two kinds of view reads freed memory, so an entry of the cache would hold garbage sizes.
+    A record starts at the tensor that owns the memory, but the `detach()` of a view repeats it on that view. One that
+    starts at an argument is repeated on the input that the argument was merged into. And on torch 2.11, pickling two
+    kinds of view reads freed memory, so an entry of the cache would hold garbage sizes.
     """
-    records = _output_records()
+    records, merged = _output_records(), _merged_inputs(graph)
     for at, record in enumerate(records):
         views = record.view_meta_sequence.sequence if record.view_meta_sequence else ()
         detached = (
             record.output_type is OutputType.alias_of_intermediate_base_is_user_output and not record.requires_grad
         )
-        if detached or any(type(view).__name__ in ("_unsafe_view_ViewMeta", "resize__ViewMeta") for view in views):
+        moved = record.output_type is OutputType.alias_of_input and record.base_idx in merged
+        unsafe = any(type(view).__name__ in ("_unsafe_view_ViewMeta", "resize__ViewMeta") for view in views)
+        if detached or moved or unsafe:
             records[at] = dataclasses.replace(record, view_meta_sequence=None)
 
 

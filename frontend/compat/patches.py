@@ -65,6 +65,8 @@ SEALED = {
 }
 # Without it, the garbage collector takes a tenth of Dynamo's time.
 FRAMES = {"torch._dynamo.convert_frame:ConvertFrameAssert.__call__": "081b7995ec37"}
+# Without it, a write to a float64 input of rank 0 may be lost, if torch has that fault again.
+MEMOS = {"torch._subclasses.fake_tensor:SymNumberMemoDescriptor.__get__": "e6a51cd54f72"}
 # Without it, a report shows no graph breaks or recompiles. `observers.py` applies it.
 WATCHED = {
     "torch._dynamo.convert_frame:_compile": "dfef90a8e7a6",
@@ -176,6 +178,27 @@ def trace_frames_inside(surroundings: Callable[[], Any], backend: Callable[..., 
             return usual(converter, *args, skip=skip + 1, **kwargs)
 
     ConvertFrameAssert.__call__ = convert  # type: ignore[method-assign, assignment]
+
+
+def forget_written_numbers() -> None:
+    """From now on, tracing forgets the number in a tensor of rank 0 once that tensor is written.
+
+    torch 2.11 keeps that of a float64 input on a CPU. `item()` then gives the old number, and Dynamo drops the write as
+    if it were the making of a constant. Later releases look at the tensor's version, as this does.
+    """
+    if not holds(MEMOS):
+        return
+    from torch._subclasses.fake_tensor import SymNumberMemoDescriptor
+
+    usual = SymNumberMemoDescriptor.__get__
+
+    @functools.wraps(usual)
+    def recall(memo: Any, tensor: Any, owner: Any = None) -> Any:
+        number = usual(memo, tensor, owner)
+        counts = isinstance(number, torch.SymFloat) and not tensor.is_inference()
+        return None if counts and getattr(tensor, memo._memo_vc(tensor), None) != tensor._version else number
+
+    SymNumberMemoDescriptor.__get__ = recall  # type: ignore[method-assign, assignment]
 
 
 def admit_dual_inputs(backend: Callable[..., Any]) -> None:

@@ -30,8 +30,8 @@ def unfold_backward(windows: torch.Tensor, shape: list[int], dim: int, size: int
         dim %= len(shape)
         if windows.shape[dim] * size != shape[dim]:
             raise MistracedError("a graph that writes through an unfold whose windows leave elements out")
-        # A sum with zeros would lose the sign of a zero.
-        return windows.movedim(-1, dim + 1).clone(memory_format=torch.contiguous_format).view(shape)
+        # A sum with zeros would lose the sign of a zero, and a contiguous copy the base's strides.
+        return windows.movedim(-1, dim + 1).clone().reshape(shape)
     op = aten.unfold_backward.default
     return internals.get_decompositions([op])[op](windows, shape, dim, size, step)
 

@@ -216,3 +216,28 @@ def test_what_is_computed_from_a_written_input_has_its_strides(device):
 
     x, y, z = torch.randn(3, 4, 6, device=device)
     return f, [(x.clone().t(), y.clone()[:, :5].t(), z.clone(), torch.randn(2, 4, device=device))]
+
+
+@case()
+def test_views_of_written_arguments_that_overlap_are_returned(device):
+    """AOTAutograd merges such arguments into their base, and would take the views of that."""
+
+    def f(a, b):
+        a.add_(1)
+        return a.flatten(1), a.view(-1)[:4], b.view(-1)[:4], b.t()
+
+    base = torch.arange(48.0, device=device).view(12, 4)
+    return f, [(base[2:6], base[5:9])]
+
+
+@case()
+def test_writes_to_float64_numbers_on_the_host(device):
+    """Tracing keeps the value of such a tensor, as it does for a Python float."""
+
+    def f(x, steps, total):
+        steps.add_(1)
+        total.view(1).mul_(3)
+        return x * steps + total.item()
+
+    numbers = (torch.tensor(value, dtype=torch.float64) for value in (0.25, 2.0, 7.0, 5.0))
+    return f, [(torch.ones(3, device=device), next(numbers), next(numbers)) for _ in range(2)]

@@ -39,6 +39,15 @@ def test_windows_that_cover_their_base_are_compiled_until_they_do_not():
         compiled(torch.ones(13, 5))
 
 
+def test_a_write_through_windows_keeps_permuted_strides():
+    def f(x):
+        windows = x.unfold(0, 3, 3)
+        windows[:, :, 1:] = 1
+        return windows.isnan(), x * 2
+
+    compare(f, compile_afresh(f, strict=True), (torch.randn(5, 6).t(),))
+
+
 def test_windows_that_are_only_read_are_compiled():
     def f(x):
         return x.unfold(1, 3, 3) * 2, x.unfold(0, 1, 2).sin()
