@@ -5,6 +5,7 @@ python examples/generate.py --temperature 0.8 --top-k 50 --top-p 0.9
 """
 
 import argparse
+import inspect
 import time
 from collections.abc import Callable
 
@@ -31,11 +32,13 @@ tokenizer = AutoTokenizer.from_pretrained(args.model)
 model = AutoModelForCausalLM.from_pretrained(args.model, dtype=args.dtype).to(device)
 prompt = tokenizer(args.prompt, return_tensors="pt").input_ids.to(device)
 cache = StaticCache(model.config, max_cache_len=prompt.shape[1] + args.tokens)
+# transformers has renamed this argument.
+given = {"cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values": cache}
 
 
 def step(tokens: Tensor) -> Tensor:
     """The next token. It stays on the device, so the host never waits for it."""
-    logits = model(input_ids=tokens, past_key_values=cache).logits[:, -1].float()
+    logits = model(input_ids=tokens, **given).logits[:, -1].float()
     if not args.temperature:
         return logits.argmax(-1, keepdim=True)
     best, candidates = (logits / args.temperature).topk(min(args.top_k, logits.shape[-1]))

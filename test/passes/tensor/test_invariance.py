@@ -62,7 +62,7 @@ def test_a_sequence_has_the_same_logits_in_any_batch(device, dtype):
     def logits(size, run):
         cache = transformers.StaticCache(config, max_cache_len=100)
         cache.update(*past[:, -size:], 0)
-        return run(input_ids=tokens[-size:].clone(), past_key_values=cache).logits[-1]
+        return run(tokens[-size:].clone(), None, None, cache).logits[-1]
 
     options = {"batch_invariant": True, "strict": True, "simulate": None}
     first, *others = (logits(size, compile_afresh(model, **options)) for size in (1, 3, 16, 200))

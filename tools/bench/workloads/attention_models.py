@@ -16,7 +16,9 @@ def twins(kind: Any, batch: int, length: int, **sizes: Any) -> Work:
     def model(attention: str) -> torch.nn.Module:
         config = kind(vocab_size=VOCABULARY, use_cache=False, **sizes)
         with torch.device(DEVICE):
-            built: torch.nn.Module = AutoModelForCausalLM.from_config(config, attn_implementation=attention)
+            built: torch.nn.Module = AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+        # Later releases refuse to build Gemma 2 with SDPA, which has no cap.
+        config._attn_implementation = attention
         return built.to(BF16).train()
 
     eager, sdpa, ids = model("eager"), model("sdpa"), labels(VOCABULARY, batch, length)

@@ -115,7 +115,7 @@ def from_transformers(family: str, batch: int, **changes: Any) -> Work:
         cache.update(keys, values, at)
 
     def f(token: Tensor, at: Tensor) -> Tensor:
-        logits: Tensor = model(input_ids=token, position_ids=at, past_key_values=cache).logits
+        logits: Tensor = model(token, None, at, cache).logits
         for layer in cache.layers:
             layer.cumulative_length.sub_(1)
             if layer.is_sliding:
