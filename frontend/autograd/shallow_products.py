@@ -13,7 +13,7 @@ from braze.frontend.compat import internals
 from braze.frontend.fx.marks import CALLED
 from braze.frontend.fx.traced import elements, is_forward, result_bytes
 from braze.frontend.importer.rules import RULES
-from braze.passes.fusion.products import LEAST_GROWTH, MOST_SHALLOW
+from braze.passes.fusion.products import LEAST_GROWTH, MOST_DEPTH, MOST_DEPTH_ON_LANES, MOST_SHALLOW
 from braze.runtime.options import Options
 
 aten = torch.ops.aten
@@ -21,8 +21,6 @@ aten = torch.ops.aten
 PRODUCTS = (aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default)
 # To be computed again, a result has this many times the elements of its operands. A transformer's MLP has four.
 AMPLE_GROWTH = 8
-# Up to this depth, a product takes less than the trips through memory that it saves: on tensor cores, and on lanes.
-MOST_DEPTH, MOST_DEPTH_ON_LANES = 64, 16
 # A result of this many bytes crowds the device's memory, which is worth more time.
 CROWDING_BYTES = 4 << 30
 # From this many, the products round a saved result are bound by arithmetic or memory, and not by their launches.

@@ -167,10 +167,14 @@ class Outline:
             else map_arg(arg, lambda operand, at=at: self._operand(node, at, operand))  # type: ignore[misc]
             for at, arg in enumerate(node.args)
         ]
+        kwargs: dict[str, Any] = dict(map_arg(node.kwargs, self._whole))
         if op in rules.DIMS_AT and not rules.is_elementwise(node):
             dims, at = [dim - self.rows.lead(node) + 1 for dim in rules.dims_of(node)], rules.DIMS_AT[op]
-            args[at] = dims[0] if isinstance(args[at], int) else dims
-        return write(node.target, *args, **map_arg(node.kwargs, self._whole))
+            if at < len(args):
+                args[at] = dims[0] if isinstance(args[at], int) else dims
+            elif "dim" in kwargs:
+                kwargs["dim"] = dims[0]
+        return write(node.target, *args, **kwargs)
 
     def _zeros(self, size: Any) -> int:
         return self.chunks.zeros if rules.same([size], [self.rows.columns]) else 0
@@ -223,7 +227,8 @@ class Outline:
         return sorted(found)
 
     def _write_body(self, results: list[Node]) -> tuple[list[GraphModule], list[str], list[Any]]:
-        self._by_rows(self.rows.product.args[-2])
+        if self.rows.product.target in PRODUCTS:
+            self._by_rows(self.rows.product.args[-2])
         for node in self._with_wide_sources():
             if node.target is not aten.t.default and not (
                 node in self.members and self.rows.is_total(node, self.members)
@@ -238,7 +243,8 @@ class Outline:
         gather_first(self.inner)
         returned, narrow = cast(Any, end.args[0])
         count, arguments = sum(not scaled for _, scaled in flat), [*self.split.values(), *self.whole.values()]
-        bodies = stages(arguments, returned[:count], returned[count:], self._products[self.rows.product], set(narrow))
+        product = self._products.get(self.rows.product) or self._inside[self.rows.product]
+        bodies = stages(arguments, returned[:count], returned[count:], product, set(narrow))
         device = example(self.rows.product).device
         with self.outer.mode:
             made = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in zip(shapes, dtypes, strict=True)]

@@ -22,6 +22,7 @@ aten = torch.ops.aten
 
 PRODUCTS = (aten.mm.default, aten.addmm.default)
 SUMS = (aten.sum.default, aten.sum.dim_IntList)
+RANKINGS = (aten.topk, aten.sort)
 RESHAPES = (aten.view, aten._unsafe_view, aten.unsqueeze, aten.squeeze)
 # These take a shape at this position.
 SHAPE_AT = {aten.expand: 1, aten.slice_backward: 1, aten.select_backward: 1, aten.zeros: 0}
@@ -31,10 +32,12 @@ DIMS_AT: dict[Any, int] = {
     **dict.fromkeys((aten.sum, aten.mean, aten.amax, aten.amin, aten.max, aten.min, aten.argmax, aten.argmin), 1),
     **dict.fromkeys((aten.gather, aten.scatter, aten.scatter_add, aten.slice, aten.select, aten.cumsum), 1),
     **dict.fromkeys((aten._softmax_backward_data, aten._log_softmax_backward_data), 2),
-    **dict.fromkeys((aten.slice_backward, aten.select_backward), 2),
+    **dict.fromkeys((aten.slice_backward, aten.select_backward, aten.topk), 2),
+    aten.sort: 1,
+    aten.linalg_vector_norm: 2,
 }
 # These read all of the operands at these positions for each row.
-WHOLE_AT = {aten.mm: (1,), aten.addmm: (2,), aten.nll_loss_backward: (3, 6)}
+WHOLE_AT = {aten.mm: (1,), aten.addmm: (2,), aten._cdist_forward: (1,), aten.nll_loss_backward: (3, 6)}
 # These check their values: an integer divisor, or the index at position 2. A dropped row is made from zeros, and so may
 # fail the check.
 _DIVISIONS = (aten.div, aten.floor_divide, aten.remainder, aten.fmod)
@@ -70,10 +73,10 @@ def broadcasts(node: Node, at: int) -> bool:
 
 
 def dims_of(node: Node) -> list[int]:
-    """Those that one of `DIMS_AT` works along. Where it names none, all."""
+    """Those that one of `DIMS_AT` works along. Where it names none, all, or for a ranking the last."""
     at, op = DIMS_AT[internals.packet(node.target)], internals.packet(node.target)
     rank = example(node if op is aten.select_backward else node.args[0]).dim()
-    given: Any = node.args[at] if len(node.args) > at else None
+    given: Any = node.args[at] if len(node.args) > at else node.kwargs.get("dim", -1 if op in RANKINGS else None)
     return [dim % max(rank, 1) for dim in ([given] if isinstance(given, int) else given or range(rank))]
 
 
@@ -101,11 +104,10 @@ class KeptRows(NamedTuple):
 
 
 class RowUses:
-    """The rows of a product's result. A tensor may also have just those of one `part`."""
+    """The rows of a product's result, or of a search's source. A tensor may also have just those of one `part`."""
 
-    def __init__(self, product: Node) -> None:
-        self.product = product
-        self.count, self.columns = example(product).shape
+    def __init__(self, product: Node, columns: Any) -> None:
+        self.product, self.count, self.columns = product, example(product).shape[0], columns
         self.part: KeptRows | None = None
 
     def lead(self, node: Any) -> int:
@@ -165,6 +167,8 @@ class RowUses:
             return True
         if is_reshape(node):
             return bool(self.lead(node.args[0])) and self.is_part(node.args[0]) == self.is_part(node)
+        if op is aten.bmm:
+            return lead == 1
         if op in WHOLE_AT:
             return lead == 1 and example(node.args[op is aten.nll_loss_backward or op is aten.addmm]).dim() == 2
         if op not in DIMS_AT or min(dims_of(node), default=0) < lead:

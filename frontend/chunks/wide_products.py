@@ -17,6 +17,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from braze.frontend.chunks.outline import Chunks, Outline, results_of
 from braze.frontend.chunks.rows import PRODUCTS, RowUses, example, reached
 from braze.frontend.chunks.scalar import factors
+from braze.frontend.chunks.searches import Ranked, searches
 from braze.frontend.chunks.writer import NodeWriter, hoist
 from braze.frontend.compat import internals
 from braze.frontend.fx.chunk_loop import NOTE
@@ -36,6 +37,8 @@ LEAST_WIDTH = 2
 LEAST_BYTES, LEAST_BYTES_AGAIN = 1 << 30, 4 << 30
 # A chunk of the result takes about this much, but has the rows to keep the library's products bound by arithmetic.
 CHUNK_BYTES, LEAST_ROWS = 512 << 20, 1024
+# On a CPU, ranking 4096 x 128 by 128 x 32768 took 0.59 s in chunks of this size, 0.74 s at a quarter, and 1.09 s whole.
+CPU_SEARCH_BYTES, LEAST_SEARCH_ROWS = 32 << 20, 256
 # The library's quick kernels need rows that start on this many bytes.
 ROW_BYTES = 16
 
@@ -56,17 +59,33 @@ def _is_wide(product: Node, options: Options, trains: bool) -> bool:
     return large and rows >= 4 and statically_known_true(left.shape[0] > 1) and columns >= LEAST_WIDTH * depth > 1
 
 
+def _zeros(product: Node, options: Options) -> int:
+    result = example(product)
+    aligns = result.element_size() == 2 and (result.is_cuda or options.simulate is not None)
+    return -result.shape[1] % (ROW_BYTES // 2) if aligns and isinstance(result.shape[1], int) else 0
+
+
 def _chunks(product: Node, options: Options) -> Chunks:
     result = example(product)
     rows, columns = map(internals.size_hint, result.shape)
     most = max(LEAST_ROWS, CHUNK_BYTES // (columns * result.element_size()))
-    narrow = result.element_size() == 2
-    aligns = narrow and (result.is_cuda or options.simulate is not None) and isinstance(result.shape[1], int)
-    zeros = -columns % (ROW_BYTES // 2) if aligns else 0
+    narrow, zeros = result.element_size() == 2, _zeros(product, options)
     if options.products == "fused" and rows <= 2 * most:
         return Chunks(max(2, rows * 2 // 5), 0, zeros)
     # A total in f32 would take as much more memory as this many rows do.
     return Chunks(most, internals.size_hint(example(product.args[-1]).shape[0]) if narrow else 0, zeros)
+
+
+def _search_chunks(search: Ranked, options: Options) -> Chunks | None:
+    source, count = search.source, example(search.source).shape[0]
+    rows, row_bytes = internals.size_hint(count), internals.size_hint(search.columns) * search.scores.element_size()
+    if rows < 4 or not row_bytes or not statically_known_true(count > 1):
+        return None
+    most = max(2, (CHUNK_BYTES if search.scores.is_cuda else CPU_SEARCH_BYTES) // row_bytes)
+    most = max(most, LEAST_SEARCH_ROWS) if source.target in PRODUCTS else most
+    if rows >= 2 * most:
+        return Chunks(most, 0, _zeros(source, options) if source.target in PRODUCTS else 0)
+    return Chunks(max(2, rows * 2 // 5), 0, 0) if options.products == "fused" else None
 
 
 def _split_loss(node: Node) -> None:
@@ -176,25 +195,31 @@ def _can_outline(members: set[Node], unstored: set[Node], sizes: dict[str, Node]
     return known and all(example(node).is_contiguous() for node in results_of(members) if node not in unstored)
 
 
-def _note(product: Node, text: str) -> str:
-    rows, depth, columns = map(internals.size_hint, (example(product).shape[0], *example(product.args[-1]).shape))
+def _note(uses: RowUses, text: str) -> str:
+    product, rows, columns = uses.product, internals.size_hint(uses.count), internals.size_hint(uses.columns)
+    if product.target not in PRODUCTS:
+        return f"{rows} x {columns} scores at {location(product)}: {text}"
+    depth = internals.size_hint(example(product.args[-1]).shape[0])
     return f"{rows} x {depth} by {depth} x {columns} at {location(product)}: {text}"
 
 
-def _chunk(module: GraphModule, product: Node, options: Options) -> str | None:
+def _chunk(module: GraphModule, rows: RowUses, chunks: Chunks, options: Options) -> str | None:
     """Returns why it did not."""
-    graph, rows = module.graph, RowUses(product)
+    graph, product = module.graph, rows.product
     if not (uses := rows.uses()) or not _take_sizes_elsewhere(graph, uses):
         return NOT_BY_ROWS
     _prepare(graph, uses)
     if not (uses := rows.uses()):
         return NOT_BY_ROWS
     varying = reached(_tangents(graph), down=True)
-    sizes, chunks = _size_sources(graph, varying | reached([product], down=True)), _chunks(product, options)
+    # Only a product's gradients can be taken in chunks, and not those of one that the backward graph computes again.
+    if (product.target not in PRODUCTS or "recompute" in product.meta) and not all(map(is_forward, uses)):
+        return NOT_BY_ROWS
+    sizes = _size_sources(graph, varying | reached([product], down=True))
     unstored = {node for node in uses if rows.is_wide(node) and uses.issuperset(node.users)}
 
     def outline(members: set[Node], how: str, factor: Node | None = None) -> None:
-        note = _note(product, f"library, in chunks: its result is only used row by row{how}")
+        note = _note(rows, f"library, in chunks: its result is only used row by row{how}")
         Outline(rows, members, factor, chunks, sizes).write(module, note)
 
     def hull(nodes: set[Node], *cut: Node) -> set[Node] | None:
@@ -221,7 +246,13 @@ def _chunk(module: GraphModule, product: Node, options: Options) -> str | None:
 
 def chunk_wide_products(module: GraphModule, options: Options, trains: bool) -> None:
     """`module` is a joint graph if it `trains`, and else one for inference."""
-    nodes = module.graph.nodes if options.products != "library" and not options.batch_invariant else ()
-    for product in [node for node in nodes if _is_wide(node, options, trains)]:
-        if product.users and (why := _chunk(module, product, options)) and result_bytes(product) >= LEAST_BYTES:
-            product.meta[NOTE] = _note(product, f"not in chunks: {why}")
+    if options.products == "library" or options.batch_invariant:
+        return
+    for search in list(searches(module.graph)):
+        if search.source.users and (chunks := _search_chunks(search, options)):
+            _chunk(module, RowUses(search.source, search.columns), chunks, options)
+    for product in [node for node in module.graph.nodes if _is_wide(node, options, trains)]:
+        rows = RowUses(product, example(product).shape[1])
+        why = product.users and _chunk(module, rows, _chunks(product, options), options)
+        if why and result_bytes(product) >= LEAST_BYTES:
+            product.meta[NOTE] = _note(rows, f"not in chunks: {why}")

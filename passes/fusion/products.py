@@ -15,6 +15,8 @@ from braze.passes.typical import hint
 
 # A product is shallow up to this depth, if its result has this many times the elements of its operands.
 MOST_SHALLOW, LEAST_GROWTH = 256, 2
+# Up to this depth, a product takes less than the trips through memory that it saves: on tensor cores, and on lanes.
+MOST_DEPTH, MOST_DEPTH_ON_LANES = 64, 16
 # An elementwise op spreads its operands if its result has this many times their elements.
 LEAST_SPREAD = 8
 # What a call of the library takes besides its launch, and the share of the memory's bandwidth that it reaches.

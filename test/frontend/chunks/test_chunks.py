@@ -271,3 +271,34 @@ def test_padded_gradients_in_chunks_of_unequal_heights():
     with braze.explain() as report:
         torch.testing.assert_close(results(compiled(f, simulate="sm_90"), args, 2), results(f, args, 2), rtol=0, atol=0)
     assert [graph.kind for graph in report.graphs if LOOP in graph.library_calls] == ["forward", "backward"]
+
+
+def by_distance(queries, points):
+    nearest = torch.cdist(queries, points).topk(4, largest=False)
+    return points[nearest.indices] / (nearest.values[..., None] + 1)
+
+
+def by_pairs(queries, points):
+    return (queries[:, None] - points).abs().sum(-1).topk(6, largest=False).indices
+
+
+def by_batches(queries, points):
+    clouds = queries.view(6, -1, 3)
+    return (clouds @ clouds.mT).topk(3, dim=2).indices
+
+
+@pytest.mark.parametrize("search", [by_distance, by_pairs, by_batches])
+def test_a_search_runs_in_chunks_and_keeps_eagers_order_of_ties(search):
+    queries, points = (torch.randint(-3, 4, (count, 3)).float() for count in (60, 300))
+    assert loops(search, (queries, points), simulate=None) == ["inference"]
+
+
+def test_a_large_search_runs_in_chunks_unasked_and_has_gradients(monkeypatch):
+    def attend(queries, points):
+        best = (queries @ points.T).topk(4)
+        return (best.values.softmax(-1)[..., None] * points[best.indices]).sum(1)
+
+    monkeypatch.setattr(wide_products, "CPU_SEARCH_BYTES", 1 << 16)
+    args = tuple(torch.randn(count, 40, requires_grad=True) for count in (600, 200))
+    assert loops(by_pairs, args, products="auto", simulate=None) == ["inference"]
+    assert loops(attend, args, products="auto", simulate=None) == ["forward"]

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from braze.dialects.algebra import expr
-from braze.dialects.ops.tensor import coordinates
+from braze.dialects.ops.elementwise import ELEMENTWISE
+from braze.dialects.ops.tensor import CONTRACT, coordinates
 from braze.dialects.types import DType, TensorType
 from braze.frontend.importer.addressing import take_along
 from braze.frontend.importer.builder import Builder, Tensor, decline_if
@@ -19,6 +20,7 @@ from braze.frontend.importer.promotion import result_type
 from braze.frontend.importer.registry import rule
 from braze.frontend.importer.rules.irregular.keys import key_in, key_of, number_of, position_in, with_position
 from braze.frontend.importer.rules.views import replaced, stacked
+from braze.passes.fusion.products import MOST_SHALLOW
 
 aten = torch.ops.aten
 
@@ -32,6 +34,8 @@ MOST_ROUNDS, MOST_ROW = 8, 1024
 MOST_EXCHANGED = 4
 # A longer row is cut down to its best blocks, if all rows have this many elements, and so small a part is left.
 LEAST_SIFTED, SIFTED_SHARE, LEAST_BLOCK = 1 << 22, 8, 32
+# Candidates that are sums are computed again. Reading this many bytes of terms is taken to cost as much as ranking one.
+RANKED_BYTES, LEAST_SUMMED_BLOCK = 64, 8
 
 
 def _against_all(b: Builder, x: Tensor, dim: int) -> Tensor:
@@ -127,15 +131,27 @@ def _library(b: Builder, x: Tensor, k: int, dim: int, largest: bool, ordered: bo
     return b.library(aten.topk.default, [x, k, dim, largest, ordered], {}, types)
 
 
+def _block_size(b: Builder, x: Tensor, k: int) -> int:
+    """One that shares the work evenly between the blocks' best elements and the candidates."""
+    share, value = b.hint(x.shape[-1]) // k, x.value
+    while (op := value.op) and op.name.removeprefix("braze.") in (*ELEMENTWISE, "view"):
+        value = max(op.operands, key=lambda operand: b.hint(operand.tensor.numel))
+    if not op or op.name not in (CONTRACT, "braze.reduce"):
+        return max(LEAST_BLOCK, 1 << math.isqrt(share).bit_length())
+    terms = op.operands[0].tensor
+    depth = b.hint(terms.shape[-1]) if op.name == CONTRACT else b.hint(terms.numel) // b.hint(value.tensor.numel)
+    cost = 2 + min(depth, MOST_SHALLOW) * terms.dtype.itemsize // RANKED_BYTES
+    return max(LEAST_SUMMED_BLOCK, 1 << math.isqrt(share // cost).bit_length())
+
+
 def _by_blocks(b: Builder, x: Tensor, k: int, dim: int, largest: bool, ordered: bool) -> list[Tensor]:
     """The best `k` lie in the `k` blocks with the best elements. So `x` is read once, and need not be stored.
 
     Those blocks keep their order, so that the library then treats ties as it would in the whole row.
     """
-    length, d = x.shape[dim], coordinates(x.rank + 1)
-    size = max(LEAST_BLOCK, 1 << math.isqrt(b.hint(length) // k).bit_length())
-    decline_if(b.hint(x.type.numel) < LEAST_SIFTED or SIFTED_SHARE * k * size > b.hint(length) or k > MOST_SORTED)
-    decline_if(not x.dtype.is_float or not b.facts.nonnegative(length - k * size) or dim != x.rank - 1)
+    decline_if(b.hint(x.type.numel) < LEAST_SIFTED or k > MOST_SORTED or not x.dtype.is_float or dim != x.rank - 1)
+    length, size, d = x.shape[dim], _block_size(b, x, k), coordinates(x.rank + 1)
+    decline_if(SIFTED_SHARE * k * size > b.hint(length) or not b.facts.nonnegative(length - k * size))
     index = [*d[:dim], b.facts.simplify(d[dim] * size + d[-1])]
     whole = expr.exact_quotient(length, size) is not None
     index[-1] = index[-1] if whole else expr.minimum(index[-1], length - 1)
