@@ -277,4 +277,4 @@ class Inliner:
         if reducer_of(op.attrs).positional:
             position = expr.dot(loops.values(), contiguous_strides([shape[dim] for dim in dims]))
             args.append(self.nest.node("index", DType.I64, index=position))
-        return accumulate(self.nest, op, args, _names(list(loops.values())))
+        return accumulate(self.nest, op, args, _names(list(loops.values())) & self.nest.axes.keys())
