@@ -56,6 +56,9 @@ def imported(work: Work, simulate: str | None) -> list[str]:
 
 def _workloads(patterns: list[str]) -> Iterator[tuple[str, Callable[[], Work], str | None]]:
     for suite in (*SUITES, FAMILIES):
+        # Its calls have no one set of sizes.
+        if suite in SUITES and SUITES[suite].has_lengths:
+            continue
         # Some suites take seconds to import.
         if not is_chosen(suite, [pattern.split("/")[0] for pattern in patterns]):
             continue
