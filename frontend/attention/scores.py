@@ -1,6 +1,7 @@
 """Finds the large values between two products, where it pays to compute them in each kernel that needs them."""
 
 import contextlib
+import math
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -25,11 +26,13 @@ aten = torch.ops.aten
 
 PRODUCTS = (aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default, wide_bmm, scores_of)
 SOFTMAXES = (aten._softmax.default, aten._safe_softmax.default)
+LOG_SOFTMAX = aten._log_softmax.default
 # A batch of matrices with fewer rows and columns than this would leave tensor cores idle.
 LEAST_SIDE = 16
 # Single matrices are as likely a narrow layer, unless both sides are this many times their depth.
 LEAST_GROWTH = 8
 
+_GRADIENTS = (aten._softmax_backward_data.default, aten._log_softmax_backward_data.default)
 _JOINS = (aten.cat.default, aten.constant_pad_nd.default, aten.slice_backward.default)
 _STATISTICS = (aten.sum, aten.mean, aten.logsumexp, aten.amax, aten.max, aten.linalg_vector_norm)
 
@@ -78,25 +81,36 @@ def _is_cheap(node: Node) -> bool:
     )
 
 
+def _tests_range(node: Node) -> bool:
+    """Whether it asks only if a value is NaN or infinite."""
+    op = internals.packet(node.target)
+    if op in (aten.eq, aten.ne):
+        return node.args[1] in (node.args[0], math.inf, -math.inf)
+    return op in (aten.isnan, aten.isinf, aten.isneginf, aten.isposinf)
+
+
 class _Search:
     def __init__(self, product: Node, options: Options) -> None:
         self.scores = Scores(product.graph, set(), elements(product))
         self.sides = slice(2, None) if options.batch_invariant else slice(None, None, 2)
         draws = (aten.native_dropout.default,) if options.rng != "eager" else ()
-        self.passed = {op for op in (*SOFTMAXES, aten._softmax_backward_data.default, *draws) if op in RULES}
+        self.passed = {op for op in (*SOFTMAXES, LOG_SOFTMAX, *_GRADIENTS, *draws) if op in RULES}
 
     def _passes(self, node: Node) -> bool:
         # A length from data may be 0, and such a row has no maximum.
-        if node.target in SOFTMAXES and not statically_known_true(example(node).size(node.args[1]) > 0):
+        if node.target in (*SOFTMAXES, LOG_SOFTMAX) and not statically_known_true(example(node).size(node.args[1]) > 0):
             return False
         is_statistic = internals.packet(node.target) in _STATISTICS and node.target in RULES
         return is_statistic or node.target in self.passed or _is_cheap(node)
 
     def _decides(self, node: Node) -> bool:
         """An index or a comparison needs eager's rounding, and a tie needs the same bits in every kernel."""
-        if example(node).is_floating_point() or (node.target is operator.getitem and example(node).dtype is torch.bool):
+        if example(node).is_floating_point() or _tests_range(node):
             return False
-        return is_forward(node) or len(self.scores.nodes.intersection(node.all_input_nodes)) > 1
+        if node.target is operator.getitem and example(node).dtype is torch.bool:
+            return False
+        floats = [x for x in node.all_input_nodes if x in self.scores.nodes and example(x).is_floating_point()]
+        return len(floats) > (0 if is_forward(node) else 1)
 
     def follow(self, product: Node) -> bool:
         """False if a graph would have to store any of it."""

@@ -11,7 +11,7 @@ import torch
 from torch.fx import Node
 
 from braze.dialects.reducers.number import LARGEST
-from braze.frontend.attention.scores import PRODUCTS, SOFTMAXES, Scores
+from braze.frontend.attention.scores import LOG_SOFTMAX, PRODUCTS, SOFTMAXES, Scores
 from braze.frontend.chunks.rows import example, same
 from braze.frontend.compat import internals
 from braze.frontend.fx.marks import UNSAVED_IN_EAGER
@@ -55,6 +55,10 @@ def weights_from(x: torch.Tensor, peak: torch.Tensor, share: torch.Tensor, safe:
     return ((x - (peak.clamp_min(torch.finfo(peak.dtype).min) if safe else peak)).exp() * share).to(dtype).contiguous()
 
 
+def logs_from(x: torch.Tensor, peak: torch.Tensor, share: torch.Tensor, _: bool, dtype: Any) -> torch.Tensor:
+    return (x - peak + share.log()).to(dtype).contiguous()
+
+
 def softmax_gradient(
     grad: torch.Tensor, weights: torch.Tensor, grad_out: torch.Tensor, out: torch.Tensor, dtype: torch.dtype
 ) -> torch.Tensor:
@@ -70,6 +74,7 @@ def _softmax_gradient(b: Builder, grad: Tensor, weights: Tensor, grad_out: Tenso
 
 RULES[peak_and_share] = Rule(_peak_and_share)
 RULES[weights_from] = Rule(lambda _, x, peak, share, safe, dtype: _powers(x, peak, safe) * share, cheap=True)
+RULES[logs_from] = Rule(lambda _, x, peak, share, safe, dtype: x - peak + share.apply("log"), cheap=True)
 RULES[softmax_gradient] = Rule(_softmax_gradient)
 
 
@@ -169,11 +174,12 @@ def softmax_each_part(scores: Scores) -> None:
 
 
 def split_softmaxes(scores: Scores) -> None:
-    for node in scores.find(*SOFTMAXES):
+    for node in scores.find(*SOFTMAXES, LOG_SOFTMAX):
         x, dim = node.args[:2]
         dtype, safe = example(node).dtype, node.target is aten._safe_softmax.default
         with scores.writing(node) as write:
             x = write.cast(x, dtype) if safe else x  # type: ignore[arg-type]
             both = write(peak_and_share, x, dim, safe)
-            new = write(weights_from, x, write.item(both, 0), write.item(both, 1), safe, dtype)
+            finish = logs_from if node.target is LOG_SOFTMAX else weights_from
+            new = write(finish, x, write.item(both, 0), write.item(both, 1), safe, dtype)
         scores.replace(node, new)

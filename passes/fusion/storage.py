@@ -4,18 +4,19 @@ This is a first cut, made without looking at indices. A stored tensor whose read
 its buffer again, so storing is the safe choice wherever there is doubt.
 """
 
+import math
 from collections import Counter, defaultdict
-from collections.abc import Container, Hashable, Iterable
+from collections.abc import Container, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 
 from braze.dialects.algebra import expr
 from braze.dialects.algebra.expr import Size
-from braze.dialects.algebra.facts import Facts
+from braze.dialects.algebra.facts import Facts, Symbol
 from braze.dialects.graph import Module, Op, Value
 from braze.dialects.ops.elementwise import BRANCHING, COMPARISONS, ELEMENTWISE, LIBM_BINARY, LIBM_UNARY
-from braze.dialects.ops.tensor import CONTRACT, KNOWN, contract_sizes, insert_steps
+from braze.dialects.ops.tensor import CONTRACT, KNOWN, contract_sizes, coordinates, insert_steps
 from braze.dialects.reducers import reducer_of
-from braze.dialects.types import TensorType
+from braze.dialects.types import TensorType, contiguous_strides
 from braze.passes.typical import hint
 
 COMPUTED = {
@@ -99,15 +100,34 @@ class _Recipe:
     reads: frozenset[Value] = frozenset()
     # At most how many times one of its coordinates is spelled out in the index of a read.
     mentions: int = 1
+    # The same, without the reshapes that came last. Any number of those make one.
+    unreshaped: int = 1
 
     @staticmethod
-    def of(op: Op, parts: list["_Recipe"]) -> "_Recipe":
+    def of(op: Op, parts: list["_Recipe"], symbols: Mapping[str, Symbol]) -> "_Recipe":
         ops = frozenset([op]).union(*(part.ops for part in parts))
         mentions = max((part.mentions for part in parts), default=1)
+        unreshaped = max((part.unreshaped for part in parts), default=1)
         # An alias of a stored tensor is read by its own strides.
         if "index" in op.attrs and not all(map(is_alias, ops)):
-            mentions *= _mentions(op.attrs["index"])
-        return _Recipe(ops, frozenset().union(*(part.reads for part in parts)), mentions)
+            own = _mentions(op.attrs["index"])
+            if mentions * own > unreshaped and _is_reshape(op, symbols):
+                mentions = max(mentions, unreshaped * own)
+            else:
+                mentions = unreshaped = mentions * own
+        return _Recipe(ops, frozenset().union(*(part.reads for part in parts)), mentions, unreshaped)
+
+
+def _is_reshape(op: Op, symbols: Mapping[str, Symbol]) -> bool:
+    """Judged by three elements, at typical sizes. A wrong answer changes only what is stored."""
+    if op.name != "braze.view":
+        return False
+    old, new = ([hint(size, symbols) for size in value.tensor.shape] for value in (op.operands[0], op.result))
+    source = expr.dot(op.attrs["index"], contiguous_strides(old))
+    gap = source - expr.dot(coordinates(len(new)), contiguous_strides(new))
+    points = ({f"d{dim}": size * fifths // 5 for dim, size in enumerate(new)} for fifths in (1, 3, 4))
+    gaps = (expr.substitute(gap, at) for at in points)
+    return math.prod(old) == math.prod(new) > 0 and not any(hint(each * each, symbols) for each in gaps)
 
 
 def _mentions(indices: Iterable[Size]) -> int:
@@ -261,7 +281,7 @@ class Storage:
                         self.stored.add(operand)
                         del recipes[operand]
             parts = [recipes.get(operand, _Recipe(reads=frozenset([operand]))) for operand in op.operands]
-            recipe = _Recipe.of(op, parts)
+            recipe = _Recipe.of(op, parts, self._symbols)
             inside_chain = op.name == "braze.insert" and not self._ends_chain(op)
             doubtful = (value in shared or op.name == "braze.reduce") and not inside_chain
             doubtful &= value not in self._read_through and value not in self.unstored

@@ -61,6 +61,42 @@ def test_a_window_over_repeated_keys_is_one_kernel_and_its_gradients_two(device)
     assert [graph.launches for graph in graphs] == [1, 2] and stores_no_scores(graphs)
 
 
+def by_hand(s, _):
+    powers = (s - s.max(-1, keepdim=True).values).exp()
+    return powers / powers.sum(-1, keepdim=True)
+
+
+def in_place(s, hidden):
+    s *= 0.5
+    s += hidden * LOWEST
+    s /= 2
+    return s.softmax(-1)
+
+
+def without_nan(s, hidden):
+    weights = s.masked_fill(hidden, -math.inf).softmax(-1)
+    return weights.masked_fill(weights.isnan(), 0)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    "weigh", [by_hand, in_place, without_nan, lambda s, _: s.softmax(-1).nan_to_num(), lambda s, _: s.log_softmax(-1)]
+)
+def test_other_spellings_store_no_scores(weigh, device):
+    def f(q, k, v):
+        return weigh(q @ k.mT, (distances(q) < 0).to(q.dtype if weigh is in_place else torch.bool)) @ v
+
+    assert stores_no_scores(near_float64(f, *qkv(device)))
+
+
+def test_a_sink_follows_a_symbolic_number_of_keys(device):
+    def f(q, k, v, sink):
+        scores = q @ k.mT / 4
+        return torch.cat([scores, sink.expand(*scores.shape[:-1], 1)], -1).softmax(-1)[..., :-1] @ v
+
+    near_float64(f, *qkv(device, length=40), torch.randn(2, 1, 1, device=device).to(BF16), trains=False, dynamic=True)
+
+
 MASKED = {
     "filled": lambda s, shown, _: s.masked_fill(~shown, -math.inf).softmax(-1),
     "stored": lambda s, _, given: (s + given).softmax(-1),

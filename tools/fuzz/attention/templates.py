@@ -72,6 +72,7 @@ SCORES = lines(
     torch.einsum('bhid,bhjd->bhij', {q}, {k}) * {scale} ; ({k} @ {q}.mT).mT * {scale}
     torch.bmm($).unflatten(0, (-1, {heads})) * {scale}
     torch.baddbmm({table_ij}.flatten(0, -2), $, alpha={scale}).unflatten(0, (-1, {heads}))
+    ({q} @ {k}.mT).mul_({scale}).sub_(1)
     {q}.to({wide}) @ {k}.to({wide}).mT * {scale}
 """.replace("$", _BATCHED)
 )
@@ -96,6 +97,8 @@ NORMALISED = [
     *lines("""
         {s}.log_softmax(-1).exp() ; ({s} - {s}.logsumexp(-1, True)).exp() ; {s}.softmax(-1).nan_to_num() ; {s}.sigmoid()
         (lambda e: e / e.sum(-1, True))(({s} - {s}.amax(-1, True).detach()).exp()) ; {s}.softmax(-2)
+        (lambda e: e / e.sum(-1)[..., None])(({s} - {s}.max(-1, True).values).exp())
+        (lambda p: p.masked_fill(p.isnan(), 0))({s}.softmax(-1))
         torch.cat([{s}, {table_h}.expand(*{s}.shape[:-1], 1)], -1).softmax(-1)[..., :-1]
         (lambda m: ({s} - m).exp() / (({s} - m).exp().sum(-1, True) + (-m).exp()))({s}.amax(-1, True).clamp(min=0))
     """),
