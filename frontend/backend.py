@@ -29,6 +29,7 @@ from braze.frontend.tracing.lost_calls import refused_in_eager
 from braze.frontend.tracing.masks import drop_constant_masks
 from braze.frontend.tracing.merged_inputs import return_views_of_merged_inputs
 from braze.frontend.tracing.shifts import detach_shifts
+from braze.frontend.tracing.spellings import respell
 from braze.frontend.tracing.written_layouts import keep_written_layouts
 from braze.frontend.tracing.written_views import MistracedError, replace_written_expansions
 from braze.passes import clock
@@ -99,8 +100,10 @@ def _trace(
     drop_constant_masks(graph)
     keep_written_layouts(graph)
     return_views_of_merged_inputs(graph)
-    detach_shifts(graph)
     replace_recurrences(graph)
+    if chosen.products != "library":
+        respell(graph)
+    detach_shifts(graph)
     # After the steps that ask which examples share memory, since the copies of a region share theirs.
     inline_regions(graph)
     write_out_attention(graph, chosen, set(outside_autocast(graph.graph)))

@@ -57,15 +57,15 @@ def _module(arguments: Sequence[Node], results: Sequence[Node], donated: tuple[i
 
 
 def stages(
-    arguments: list[Node], losses: list[Node], gradients: list[Node], product: Node, narrow: Collection[Node]
+    arguments: list[Node], losses: list[Node], gradients: list[Node], products: list[Node], narrow: Collection[Node]
 ) -> list[GraphModule]:
-    """One graph, or one for the losses and one for the gradients, which may overwrite the product's result.
+    """One graph, or one for the losses and one for the gradients, which may overwrite the first product's result.
 
-    The first hands over that result, and what the second needs of the `narrow` values.
+    The first hands over the products' results, and what the second needs of the `narrow` values.
     """
     if not (losses and gradients):
         return [_module(arguments, losses + gradients, ())]
     needed = reached(gradients, down=False, cut=narrow)
     kept = {operand for node in needed for operand in node.all_input_nodes if operand in narrow}
-    handed = [product, *sorted(kept - {product, *arguments})]
+    handed = [*products, *sorted(kept - {*products, *arguments})]
     return [_module(arguments, handed + losses, ()), _module(handed + arguments, gradients, (0,))]

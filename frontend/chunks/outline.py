@@ -213,7 +213,7 @@ class Outline:
         while pending:
             user = pending.pop()
             for node in user.all_input_nodes:
-                computed = node is self.rows.product or (node.target not in PRODUCTS and self.rows.is_wide(node))
+                computed = node in self.rows.products or (node.target not in PRODUCTS and self.rows.is_wide(node))
                 takes = self.rows.is_total(user, found | {node}) or self.rows.fits(user, found | {node})
                 if (
                     node not in found
@@ -243,8 +243,8 @@ class Outline:
         gather_first(self.inner)
         returned, narrow = cast(Any, end.args[0])
         count, arguments = sum(not scaled for _, scaled in flat), [*self.split.values(), *self.whole.values()]
-        product = self._products.get(self.rows.product) or self._inside[self.rows.product]
-        bodies = stages(arguments, returned[:count], returned[count:], product, set(narrow))
+        products = [self._products[node] for node in self.rows.products if node in self._products]
+        bodies = stages(arguments, returned[:count], returned[count:], products, set(narrow))
         device = example(self.rows.product).device
         with self.outer.mode:
             made = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in zip(shapes, dtypes, strict=True)]

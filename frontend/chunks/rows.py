@@ -25,7 +25,7 @@ SUMS = (aten.sum.default, aten.sum.dim_IntList)
 RANKINGS = (aten.topk, aten.sort)
 RESHAPES = (aten.view, aten._unsafe_view, aten.unsqueeze, aten.squeeze)
 # These take a shape at this position.
-SHAPE_AT = {aten.expand: 1, aten.slice_backward: 1, aten.select_backward: 1, aten.zeros: 0}
+SHAPE_AT = {aten.expand: 1, aten.slice_backward: 1, aten.select_backward: 1, aten.zeros: 0, aten.full: 0, aten.ones: 0}
 # These work along the dimensions at this position.
 DIMS_AT: dict[Any, int] = {
     **dict.fromkeys((aten._softmax, aten._log_softmax, aten._safe_softmax, softmax_statistics, aten.logsumexp), 1),
@@ -42,7 +42,10 @@ WHOLE_AT = {aten.mm: (1,), aten.addmm: (2,), aten._cdist_forward: (1,), aten.nll
 # fail the check.
 _DIVISIONS = (aten.div, aten.floor_divide, aten.remainder, aten.fmod)
 _INDEXING = (aten.gather, aten.scatter, aten.scatter_add, aten.nll_loss_backward)
-_BROADCASTING = (aten._to_copy, aten.detach, aten.alias, aten.expand, aten.zeros, softmax_from, log_softmax_from)
+_BROADCASTING = (
+    *(aten._to_copy, aten.detach, aten.alias, aten.expand, softmax_from, log_softmax_from),
+    *(aten.zeros, aten.ones, aten.full, aten.zeros_like, aten.ones_like, aten.full_like, aten.empty_like, aten.fill),
+)
 
 
 def example(node: Any) -> Any:
@@ -106,8 +109,10 @@ class KeptRows(NamedTuple):
 class RowUses:
     """The rows of a product's result, or of a search's source. A tensor may also have just those of one `part`."""
 
-    def __init__(self, product: Node, columns: Any) -> None:
+    def __init__(self, product: Node, columns: Any, beside: Collection[Node] = ()) -> None:
         self.product, self.count, self.columns = product, example(product).shape[0], columns
+        # With those of the same shape that it meets, as a student's logits meet a teacher's.
+        self.products = [product, *beside]
         self.part: KeptRows | None = None
 
     def lead(self, node: Any) -> int:
@@ -216,16 +221,21 @@ class RowUses:
             return not any(self.is_total(x, among) for x in inner) and transposed in ([], [node.args[0]])
         return self.is_row_wise(node) and self._is_met_by_rows(node, among)
 
+    def _is_yet_to_be_split(self, node: Node) -> bool:
+        """Into a value for each row, and their mean or sum."""
+        if node.target is aten.mean.default:
+            return bool(self.lead(node.args[0]) and self.tail(node.args[0]))
+        return node.target is aten.nll_loss_forward.default and self.lead(node.args[0]) == 1
+
     def uses(self) -> set[Node] | None:
         """The product, all that is as wide and comes from it, and their users. None if any of that must be stored."""
-        found, pending = {self.product}, [self.product]
+        found, pending = set(self.products), list(self.products)
         while pending:
             for user in pending.pop().users:
                 if user in found or user.target is aten.sym_size.int:
                     continue
                 self.part = self.part or self._part_of(user)
-                # It is yet to be split into a gather and a sum.
-                if user.target is aten.nll_loss_forward.default and self.lead(user.args[0]) == 1:
+                if self._is_yet_to_be_split(user):
                     found.add(user)
                     continue
                 multiplies = user.target in PRODUCTS

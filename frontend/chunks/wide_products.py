@@ -8,23 +8,21 @@
 Where the gradients are not proportional to one scalar, the backward graph has a loop that computes the logits again.
 """
 
-from typing import Any, cast
-
 import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from braze.frontend.chunks.outline import Chunks, Outline, results_of
-from braze.frontend.chunks.rows import PRODUCTS, RowUses, example, reached
+from braze.frontend.chunks.prepare import make_without_models, split_across_rows
+from braze.frontend.chunks.rows import PRODUCTS, RowUses, example, reached, same
 from braze.frontend.chunks.scalar import factors
 from braze.frontend.chunks.searches import Ranked, searches
-from braze.frontend.chunks.writer import NodeWriter, hoist
+from braze.frontend.chunks.writer import hoist
 from braze.frontend.compat import internals
 from braze.frontend.fx.chunk_loop import NOTE
 from braze.frontend.fx.locations import location
 from braze.frontend.fx.traced import examples, is_forward, is_plain, result_bytes
 from braze.frontend.importer.rules import RULES
-from braze.frontend.importer.rules.losses import MEAN, NO_REDUCTION
 from braze.passes.fusion.products import LEAST_GROWTH, MOST_SHALLOW
 from braze.runtime.options import Options
 
@@ -88,68 +86,6 @@ def _search_chunks(search: Ranked, options: Options) -> Chunks | None:
     return Chunks(max(2, rows * 2 // 5), 0, 0) if options.products == "fused" else None
 
 
-def _split_loss(node: Node) -> None:
-    """A loss for each row, and then their mean or sum. The total weight then no longer waits for the logits."""
-    write = NodeWriter(node.graph, internals.fake_mode(examples(node)), node)
-    x, target, weight, reduction, ignored = cast(Any, node.args)
-    dtype = example(x).dtype
-    wide = torch.promote_types(dtype, torch.float32)
-    with node.graph.inserting_before(node):
-        labels = write.cast(target, torch.int64)
-        skipped = write(aten.eq.Scalar, labels, ignored)
-        classes = write(aten.masked_fill.Scalar, labels, skipped, 0)
-        picked = write(aten.gather.default, x, 1, write(aten.unsqueeze.default, classes, 1))
-        loss, weights = (
-            write(aten.neg.default, write(aten.squeeze.dim, picked, 1)),
-            write(aten.logical_not.default, skipped),
-        )
-        if weight is not None:
-            weights = write(aten.masked_fill.Scalar, write(aten.gather.default, weight, 0, classes), skipped, 0)
-            loss = write(aten.mul.Tensor, loss, weights)
-        loss = write(aten.masked_fill.Scalar, loss, skipped, 0)
-        total = write(aten.sum.default, weights, dtype=wide)
-        if reduction != NO_REDUCTION:
-            loss = write(aten.sum.default, loss, dtype=wide)
-            loss = write.cast(write(aten.div.Tensor, loss, total) if reduction == MEAN else loss, dtype)
-        results = loss, write.cast(total, dtype)
-    for item in list(node.users):
-        item.replace_all_uses_with(results[cast(int, item.args[1])])
-        node.graph.erase_node(item)
-    node.graph.erase_node(node)
-
-
-def _spread_gradient(node: Node) -> None:
-    """The gradient of `_split_loss`."""
-    write = NodeWriter(node.graph, internals.fake_mode(examples(node)), node)
-    grad, x, target, weight, reduction, ignored, total = node.args
-    if reduction != NO_REDUCTION:
-        with node.graph.inserting_before(node):
-            grad = write(aten.div.Tensor, grad, total) if reduction == MEAN else grad
-            rows = example(target).shape[0]
-            grad = write(
-                aten.expand.default, grad, [rows if isinstance(rows, int) else write(aten.sym_size.int, target, 0)]
-            )
-        node.args = grad, x, target, weight, NO_REDUCTION, ignored, total
-
-
-def _prepare(graph: Graph, uses: set[Node]) -> None:
-    """Remove the ways in which nodes only seem to depend on other rows, or on the tangents."""
-    for node in sorted(uses, reverse=True):
-        if node.target is aten.nll_loss_backward.default:
-            _spread_gradient(node)
-        elif node.target is aten.nll_loss_forward.default:
-            _split_loss(node)
-    for node in graph.find_nodes(op="call_function", target=aten.new_zeros.default):
-        if is_forward(node) or not is_plain(like := example(node)):
-            continue
-        with graph.inserting_before(node):
-            zeros = NodeWriter(graph, None, node).add(
-                aten.zeros.default, node.args[1:], {"dtype": like.dtype, "device": like.device}, like
-            )
-        node.replace_all_uses_with(zeros)
-        graph.erase_node(node)
-
-
 def _size_sources(graph: Graph, late: set[Node]) -> dict[str, Node]:
     """For each symbolic size, the first node that is it or has it, and is not among `late`."""
     found: dict[str, Node] = {}
@@ -206,16 +142,17 @@ def _note(uses: RowUses, text: str) -> str:
 def _chunk(module: GraphModule, rows: RowUses, chunks: Chunks, options: Options) -> str | None:
     """Returns why it did not."""
     graph, product = module.graph, rows.product
+    make_without_models(graph)
     if not (uses := rows.uses()) or not _take_sizes_elsewhere(graph, uses):
         return NOT_BY_ROWS
-    _prepare(graph, uses)
+    split_across_rows(rows, uses)
     if not (uses := rows.uses()):
         return NOT_BY_ROWS
     varying = reached(_tangents(graph), down=True)
     # Only a product's gradients can be taken in chunks, and not those of one that the backward graph computes again.
     if (product.target not in PRODUCTS or "recompute" in product.meta) and not all(map(is_forward, uses)):
         return NOT_BY_ROWS
-    sizes = _size_sources(graph, varying | reached([product], down=True))
+    sizes = _size_sources(graph, varying | reached(rows.products, down=True))
     unstored = {node for node in uses if rows.is_wide(node) and uses.issuperset(node.users)}
 
     def outline(members: set[Node], how: str, factor: Node | None = None) -> None:
@@ -244,6 +181,14 @@ def _chunk(module: GraphModule, rows: RowUses, chunks: Chunks, options: Options)
     return None
 
 
+def _partners(product: Node, wide: list[Node]) -> list[Node]:
+    """Those of its shape whose uses, row by row, meet its own."""
+    shape = example(product).shape
+    alike = [node for node in wide if node is not product and node.users and same(example(node).shape, shape)]
+    uses = RowUses(product, shape[1]).uses() if alike else None
+    return [node for node in alike if uses and uses.intersection(RowUses(node, shape[1]).uses() or ())]
+
+
 def chunk_wide_products(module: GraphModule, options: Options, trains: bool) -> None:
     """`module` is a joint graph if it `trains`, and else one for inference."""
     if options.products == "library" or options.batch_invariant:
@@ -251,8 +196,11 @@ def chunk_wide_products(module: GraphModule, options: Options, trains: bool) -> 
     for search in list(searches(module.graph)):
         if search.source.users and (chunks := _search_chunks(search, options)):
             _chunk(module, RowUses(search.source, search.columns), chunks, options)
-    for product in [node for node in module.graph.nodes if _is_wide(node, options, trains)]:
-        rows = RowUses(product, example(product).shape[1])
-        why = product.users and _chunk(module, rows, _chunks(product, options), options)
-        if why and result_bytes(product) >= LEAST_BYTES:
+    wide = [node for node in module.graph.nodes if _is_wide(node, options, trains)]
+    for product in (node for node in wide if node.users):
+        columns, chunks, partners = example(product).shape[1], _chunks(product, options), _partners(product, wide)
+        if partners and not _chunk(module, RowUses(product, columns, partners), chunks, options):
+            continue
+        rows = RowUses(product, columns)
+        if (why := _chunk(module, rows, chunks, options)) and result_bytes(product) >= LEAST_BYTES:
             product.meta[NOTE] = _note(rows, f"not in chunks: {why}")

@@ -29,7 +29,7 @@ from torch._higher_order_ops.auto_functionalize import try_use_slice
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._prims_common import suggest_memory_format
-from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, is_nested_int, statically_known_true
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode, _pop_mode_temporarily
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
@@ -223,6 +223,16 @@ def fills_storage(tensor: torch.Tensor) -> bool:
 def size_hint(size: int | torch.SymInt) -> int:
     """The size that was traced, or 1 if it depends on data."""
     return size if isinstance(size, int) else size.node.hint or 1
+
+
+def is_positive(size: int | torch.SymInt) -> bool:
+    """Asking adds no guard."""
+    return statically_known_true(size > 0)
+
+
+def is_plain_fake(x: Any) -> bool:
+    """Not a subclass, nor a tensor of a transform, nor a sparse one."""
+    return type(x) is FakeTensor and x.layout == torch.strided and not x.is_nested
 
 
 def is_guarded_one(size: torch.SymInt) -> bool:

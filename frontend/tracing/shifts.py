@@ -19,6 +19,7 @@ from torch.fx import GraphModule, Node
 
 from braze.frontend.compat import internals
 from braze.frontend.tracing.dynamo_nodes import name_of, only_reads
+from braze.frontend.tracing.spellings import one_of_each_row
 
 _COPIES = ("to", "float", "double", "half", "bfloat16", "type_as", "contiguous", "clone")
 _RESHAPES = ("unsqueeze", "squeeze", "view", "reshape", "getitem")
@@ -86,7 +87,11 @@ def _of_two(name: str, operands: tuple[Any, ...], known: dict[Node, _Dependence]
 
 def _follow(node: Node, known: dict[Node, _Dependence]) -> _Dependence:
     name, result = name_of(node), _example(node)
-    _require(only_reads(node) and isinstance(result, Tensor) and result.is_floating_point())
+    _require(isinstance(result, Tensor) and result.is_floating_point())
+    if node.target is one_of_each_row:
+        picked = known[node.all_input_nodes[0]]
+        return picked._replace(form=_reduced_form(node, picked.form, 1))
+    _require(only_reads(node))
     if name in _SIGNS and len(node.args) == 2 and not node.kwargs:
         return _of_two(name, node.args, known)
     source, *others = node.all_input_nodes
@@ -111,6 +116,8 @@ def _follow(node: Node, known: dict[Node, _Dependence]) -> _Dependence:
         case "masked_fill", _:
             _require(_argument(node, 2, "value") in ((0,) if given.is_factor else (math.inf, -math.inf)))
             return given
+        case "gather", _:
+            return given._replace(form=_reduced_form(node, given.form, _argument(node, 1, "dim")))
         case "sum", True:
             return given._replace(form=_reduced_form(node, given.form, _argument(node, 1, "dim")))
         case "matmul" | "bmm" | "mm", True:

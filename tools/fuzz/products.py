@@ -18,6 +18,7 @@ PLAIN = lines("""
     torch.addmm({bias}, {x}, {matrix}, beta={whole}, alpha={s}) ; torch.addmm({x}, {x}, {square})
     torch.baddbmm({bias}, {x}, {keys}.mT, beta={whole}, alpha={s}) ; torch.addmv({x}[:, 0], {x}, {last}, beta={s})
     torch.einsum('...ik,...jk->...ji', {x}, {keys}) ; torch.einsum('...k,enk->...en', {x}, {experts})
+    torch.einsum('...k,nk->...n', {x}, {weights}) ; torch.cdist({x}, {keys}, compute_mode='use_mm_for_euclid_dist')
     {x} @ {last}[:, None].expand(-1, {width}) ; {x}[..., 1::2] @ {matrix}[1::2] ; {x}[..., :1] @ {matrix}[:1]
     {x}[..., :-1] @ {weights}.flip(1)[:, 1:].T ; {x} @ {x}.new_ones({x}.shape[-1], {width})
 """)
@@ -61,6 +62,8 @@ REDUCED = [
         $.tanh().sum() ; $.amax(-1).float().sum(-1) ; $.var(-1) ; (lambda s: s.amax(-1).sum() + s.amin(-2).sum())($)
         (lambda s: s.sum(-1, True) * s.relu().mean(-2, True).sum())($) ; $.diagonal(0, -1, -2) ; $[..., ::3].sum(-1)
         F.cross_entropy($.flatten(0, -2).float(), {targets} % {weights}.shape[0], reduction={reduction})
+        $.topk(3)[{bit}] ; $.tanh().mean() ; (lambda s: (s * F.linear({x}, {second}).softmax(-1)).sum())($)
+        (lambda s: (s - s.amax(-1, True)).softmax(-1)[torch.arange(len(s)), {targets} % s.shape[1]])($.flatten(0, -2))
     """)
 ]
 

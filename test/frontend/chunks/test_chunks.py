@@ -117,6 +117,31 @@ def centred_by_all_rows(x, w, bias, labels):
     return (logits - logits.sum((0, 1)) / 9).logsumexp(-1).sum()
 
 
+def classes_in_the_middle(x, w, bias, labels):
+    return F.cross_entropy(torch.einsum("btd,vd->btv", x, w).transpose(1, 2).float() / 2, labels, ignore_index=3)
+
+
+def by_hand(x, w, bias, labels):
+    logits = F.linear(x, w).flatten(0, 1)
+    logits = logits - logits.max(-1, keepdim=True).values
+    return (logits.exp().sum(-1).log() - logits[torch.arange(len(logits)), labels.flatten() - 20]).mean()
+
+
+def distilled(x, w, bias, labels):
+    teacher = F.linear(x.detach().sin(), w.detach(), bias.detach()).softmax(-1)
+    return F.kl_div(F.linear(x, w).log_softmax(-1), teacher, reduction="batchmean")
+
+
+def many_labels(x, w, bias, labels):
+    logits = F.linear(x, w, bias)
+    return F.binary_cross_entropy_with_logits(logits, torch.full_like(logits, 0.1).scatter(-1, labels[..., None], 1))
+
+
+def pairs(x, w, bias, labels):
+    logits = x.flatten(0, 1) @ w.T * bias[0]
+    return -F.logsigmoid((2 * torch.eye(*logits.shape, device=x.device) - 1) * logits).mean()
+
+
 ONCE, TWICE = ["forward"], ["forward", "backward"]
 sweep = pytest.mark.sweep
 
@@ -136,13 +161,17 @@ sweep = pytest.mark.sweep
         pytest.param(returned_logits, [], marks=sweep),
         pytest.param(over_columns, [], marks=sweep),
         (centred_by_all_rows, []),
+        (distilled, ONCE),
+        *(pytest.param(f, ONCE, marks=sweep) for f in (classes_in_the_middle, by_hand, many_labels, pairs)),
     ],
 )
 def test_gradients_come_with_the_loss_only_if_one_scalar_scales_them(device, f, expected):
     assert loops(f, inputs(device, (2, 7))) == expected
 
 
-@pytest.mark.parametrize("f", [plain, pytest.param(unreduced, marks=sweep), pytest.param(shifted, marks=sweep)])
+@pytest.mark.parametrize(
+    "f", [plain, *(pytest.param(f, marks=sweep) for f in (unreduced, shifted, classes_in_the_middle, distilled, pairs))]
+)
 def test_one_body_serves_all_sizes(device, each_target, f):
     calls = inputs(device, (2, 7)), inputs(device, (3, 7), 50, 9), inputs(device, (2, 3))
     assert loops(f, *calls, dynamic=True) == (TWICE if f is unreduced else ONCE)
