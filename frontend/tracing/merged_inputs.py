@@ -24,7 +24,7 @@ def return_views_of_merged_inputs(module: GraphModule) -> None:
         if id(node.meta.get("example_value")) not in merged:
             return node
         with graph.inserting_before(end):
-            view = graph.call_function(operator.getitem, (node, ...))
+            view = graph.call_function(operator.getitem, (node, ()))
         view.meta = dict(node.meta)
         return view
 

@@ -160,8 +160,9 @@ def detach_shifts(graph: GraphModule) -> None:
     """In Dynamo's graph."""
     for module in internals.graph_modules(graph):
         for peak in (peak for peak, source in _peaks(module) if _cancels(peak, source)):
+            users = list(peak.users)
             with module.graph.inserting_after(peak):
                 detached = module.graph.call_method("detach", (peak,))
             detached.meta = dict(peak.meta)
-            peak.replace_all_uses_with(detached, lambda user, detached=detached: user is not detached)
+            peak.replace_all_uses_with(detached, users.__contains__)
             module.recompile()

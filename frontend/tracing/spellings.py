@@ -9,7 +9,7 @@ This runs on Dynamo's graph, so that autograd derives the plain gradients too.
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -42,7 +42,7 @@ def one_of_each_row(x: Tensor, columns: Tensor) -> Tensor:
 def _example(node: Any) -> Any:
     """If it is a plain tensor with elements. Otherwise None."""
     x = node.meta.get("example_value") if isinstance(node, Node) else None
-    return x if internals.is_plain_fake(x) and all(map(internals.is_positive, x.shape)) else None
+    return x if x is not None and internals.is_plain_fake(x) and all(map(internals.is_positive, x.shape)) else None
 
 
 def _einsum(node: Node) -> Respelled | None:
@@ -53,7 +53,7 @@ def _einsum(node: Node) -> Respelled | None:
     if x is None or weight is None or result is None or x.dim() < 2 or len(right) != 2 or "." in right + left[-1]:
         return None
     transposed = right[1] == left[-1]
-    columns, depth = right if transposed else right[::-1]
+    columns, depth = right[not transposed], right[transposed]
     plain = depth == left[-1] and out == left[:-1] + columns and len(set(left + columns)) == len(left) + 1
     # Unlike a product, it broadcasts a depth of 1, and sums integers.
     alike = internals.shape_key(x)[-1] == internals.shape_key(weight)[transposed] and x.dtype is weight.dtype
@@ -96,7 +96,7 @@ def _cross_entropy(node: Node) -> Respelled | None:
 
 
 def _index(node: Node) -> Respelled | None:
-    source, index = node.args
+    source, index = cast(Any, node.args)
     if not isinstance(index, tuple) or len(index) != 2 or getattr(index[0], "target", None) is not torch.arange:
         return None
     x, rows, columns = map(_example, (source, *index))

@@ -1,6 +1,6 @@
 """Gives a nest the fewest axes that keep its indices free of divisions."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 
 from braze.dialects.algebra import expr
 from braze.dialects.algebra.expr import Atom, Size
@@ -15,11 +15,15 @@ def reindexed(nest: Nest, stores: list[Node], index: Callable[[Nest, str], Size]
     return new
 
 
-def connected(nest: Nest, stores: Iterable[Node]) -> list[list[Node]]:
+def connected(stores: list[Node]) -> list[list[Node]]:
     """The stores in groups that share no axis, and so can run side by side."""
-    groups: list[tuple[set[str], list[Node]]] = []
+    groups: list[tuple[frozenset[str], list[Node]]] = []
+    # The axes of each node, and of all that it is made from.
+    spans: dict[Node, frozenset[str]] = {}
+    for node in reachable(stores):
+        spans[node] = node.free.union(node.axes, *(spans.get(source, ()) for source in node.sources))
     for store in stores:
-        axes = set(nest.axes_of(reachable([store])))
+        axes = spans[store]
         linked = [group for group in groups if group[0] & axes or not (group[0] or axes)]
         groups = [group for group in groups if not any(group is other for other in linked)]
         groups.append((axes.union(*(g[0] for g in linked)), [*(s for g in linked for s in g[1]), store]))

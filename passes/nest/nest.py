@@ -59,6 +59,11 @@ class Node:
         return self.args + self.checks
 
     @property
+    def sources(self) -> tuple[Node, ...]:
+        """Its inputs, and those of its peers."""
+        return sum((peer.inputs for _, peer in self.peers), self.inputs)
+
+    @property
     def reducer(self) -> Reducer:
         return REDUCERS[self.kind]
 

@@ -31,7 +31,7 @@ def fixed_products(nodes: Iterable[Node]) -> list[Node]:
 
 def can_keep_order(nest: Nest) -> bool:
     """Whether the products among each group of stores are alike, and share their loops with nothing else."""
-    for stores in connected(nest, nest.stores) if fixed_products(nest.nodes()) else ():
+    for stores in connected(nest.stores) if fixed_products(nest.nodes()) else ():
         nodes = reachable(stores)
         if products := fixed_products(nodes):
             loops = [node for node in nodes if node.op in ("reduce", "scan")]

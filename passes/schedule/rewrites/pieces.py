@@ -26,7 +26,7 @@ def pieces(draft: Draft) -> list[Part]:
         # A rewrite made it, on the axes of another stage.
         nest = normalized(_apart(nest, stores))
         stores = nest.stores
-    groups = connected(nest, stores)
+    groups = connected(stores)
     balances = draft.situation.balances and len(groups) == 1
     situations = (replace(draft.situation, neighbours=count, balances=balances) for count in _neighbours(nest, groups))
     nests = (with_both_sides(_by_cases(nest, group), draft.situation.target) for group in groups)
