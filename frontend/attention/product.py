@@ -14,7 +14,7 @@ from braze.runtime.options import Options
 
 NARROW = (torch.bfloat16, torch.float16)
 # Without tensor cores the library is several times as quick, so scores are stored up to this many bytes. In f32 on a
-# CPU, generated code takes only twice as long.
+# CPU, generated code takes about as long under a causal mask, and up to twice as long without one.
 MOST_STORED, MOST_STORED_ON_CPU = 4 << 30, 128 << 20
 
 # A batch of products, in at least f32, that each kernel computes for itself.
@@ -45,6 +45,10 @@ def _on_gpu(x: torch.Tensor, options: Options) -> bool:
     return x.is_cuda or options.simulate is not None
 
 
+def is_tf32(x: torch.Tensor) -> bool:
+    return x.is_cuda and x.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
 def has_cores(x: torch.Tensor, options: Options) -> bool:
     """Under `batch_invariant`, a CPU generates the same products as a GPU."""
     return (_on_gpu(x, options) or options.batch_invariant) and x.dtype in NARROW
@@ -56,14 +60,8 @@ def is_unstored(left: torch.Tensor, right: torch.Tensor, options: Options) -> bo
     size = math.prod(batch) * internals.size_hint(right.shape[-1])
     if options.products == "library" or not (size and 0 < depth <= MOST_SHALLOW and left.is_floating_point()):
         return False
-    rounds = left.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    most = (
-        0
-        if rounds and left.is_cuda
-        else MOST_STORED
-        if _on_gpu(left, options) or left.dtype in NARROW
-        else MOST_STORED_ON_CPU
-    )
+    most = MOST_STORED if _on_gpu(left, options) or left.dtype in NARROW else MOST_STORED_ON_CPU
+    most = 0 if is_tf32(left) else most
     crowds = size * left.element_size() >= most and size > internals.size_hint(left.numel())
     chosen = options.products == "fused" or has_cores(left, options) or (crowds and not options.batch_invariant)
     return left.element_size() > 1 and chosen

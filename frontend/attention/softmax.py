@@ -11,6 +11,7 @@ import torch
 from torch.fx import Node
 
 from braze.dialects.reducers.number import LARGEST
+from braze.frontend.attention.product import NARROW, is_tf32
 from braze.frontend.attention.scores import LOG_SOFTMAX, PRODUCTS, SOFTMAXES, Scores
 from braze.frontend.chunks.rows import example, same
 from braze.frontend.compat import internals
@@ -137,8 +138,9 @@ def _sink_of(gradient: Node, scores: Scores) -> tuple[Node, Node] | None:
 
 
 def take_row_sums_from_results(scores: Scores) -> None:
+    """Not at full precision. Summed from the gradient itself, its errors largely cancel, and in eager they do."""
     for node in scores.find(aten._softmax_backward_data.default):
-        if found := _sink_of(node, scores):
+        if (found := _sink_of(node, scores)) and (example(found[0]).dtype in NARROW or is_tf32(example(found[0]))):
             (sink, source), (grad, weights, _, dtype) = found, node.args
             sink.meta[UNSAVED_IN_EAGER] = True
             with scores.writing(node) as write:

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 from braze.dialects.graph import Module, Op, Value
 from braze.dialects.ops.tensor import CONTRACT, KNOWN
-from braze.dialects.target import Gpu
 from braze.passes.base import Pass
 from braze.passes.fusion.products import unstored
 from braze.passes.masks.bounds import Bounds
@@ -46,8 +45,8 @@ class BoundMasks(Pass):
     """Tell kernels which stretch of each row a mask leaves visible, and in which it changes nothing.
 
     The mask is reduced to a few numbers for each row, and for each column if a sum runs the other way. That happens
-    once for all the heads and layers that share it, and serves computed and stored masks alike. A GPU's loops then skip
-    the blocks outside, and leave the mask out of those inside.
+    once for all the heads and layers that share it, and serves computed and stored masks alike. Loops then skip the
+    blocks outside, and on tensor cores leave the mask out of those inside.
 
         %x = select %mask, %s, -inf      ->      %y = known (first <= j < plain_end), %s, (select %mask, %s, -inf)
                                                  %x = known not (first <= j < end), -inf, %y
@@ -56,7 +55,7 @@ class BoundMasks(Pass):
     name = "bound-masks"
 
     def run(self, module: Module) -> None:
-        if not isinstance(module.target, Gpu) or any(op.name == KNOWN for op in module.main.ops):
+        if any(op.name == KNOWN for op in module.main.ops):
             return
         regions = [region for source, region in unstored(module).items() if source.name == CONTRACT]
         sites = Sites(module, {value for region in regions for value in region.values})

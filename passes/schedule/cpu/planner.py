@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from braze.dialects.algebra.expr import Size, ceil_divide, product
+from braze.passes.nest.nest import reachable
 from braze.passes.schedule.cpu.lanes import lane_axes
 from braze.passes.schedule.part import Part
 from braze.passes.schedule.plan import Plan, Tiling, power_above, power_below
@@ -22,6 +23,9 @@ FAR_ROWS = 2048
 CACHED_ROW = 32768
 # Copies of the code: of a short axis taken whole, of a loop's body, and of results that share one costly value.
 SHORT_AXIS, UNROLL, SHARING = 8, 4, 16
+# A pair's sum of this length is one chain of additions. More results then share it, and several run side by side.
+# Training attention of width 64 took 2.7 s with 16 results and 2 chains, 1.9 s with 8 chains, 1.4 s with 32 results.
+LONG_SUM, SHARING_SUMS, CHAINS = 16, 32, 8
 # Ops that are long chains of dependent instructions, and the least extent on which wider tiles repay their tail.
 POLYNOMIALS, LONG_AXIS = ("exp", "fast_exp", "log", "erf", "erfinv", "tanh", "philox"), 512
 # Copies stop at about this many nodes, which keeps LLVM quick.
@@ -66,6 +70,9 @@ class CpuPlanner:
         self.space = max(part.spaces, key=part.size)
         loaded = max((part.size(a.node.free) for a in part.accesses if a.node.op == "load"), default=math.inf)
         self.pairwise = bool(part.accumulations) and part.size(self.space) >= LEAST_REUSE * loaded
+        inner = reachable(arg for node in part.accumulations for arg in node.args) if self.pairwise else []
+        # The axes of the pairs that each take a long sum of their own, such as attention's scores.
+        self.summed = {a for n in inner if n.op == "reduce" and part.size(n.axes) >= LONG_SUM for a in n.free}
         self.tilings = {axis: Tiling(1, part.extents[axis]) for axis in sorted(part.cases)}
 
     def plan(self) -> Plan:
@@ -140,7 +147,8 @@ class CpuPlanner:
         # Each trip along such an axis would compute a pair's value again.
         sharing = [axis for axis in others if self.pairwise and axis not in part.rows | part.bound | part.scanned]
         for axis in sharing:
-            copies = max(1, SHARING // math.prod(tiling.unroll for tiling in self.tilings.values()))
+            most = SHARING_SUMS if self.summed else SHARING
+            copies = max(1, most // math.prod(tiling.unroll for tiling in self.tilings.values()))
             whole = self._is_short(axis, copies)
             self.tilings[axis] = Tiling(1, part.extents[axis]) if whole else Loop(1, copies)
         for axis in (axis for axis in self.lanes if axis not in part.held):
@@ -149,7 +157,12 @@ class CpuPlanner:
             unroll = min(UNROLL, power_below(part.extents[blocked]))
             self.tilings[blocked] = Tiling(1, unroll, programs=None) if blocked in part.rows else Loop(1, unroll)
         for axis in (axis for axis in others if axis not in self.tilings):
-            self.tilings[axis] = Tiling(programs=None) if axis in part.rows else self._inner(axis)
+            if axis in part.rows:
+                self.tilings[axis] = Tiling(programs=None)
+            elif sharing and axis in self.summed - part.ordered - part.scanned and part.extents[axis] >= CHAINS:
+                self.tilings[axis] = Loop(1, self.constraints.unroll or CHAINS, chained=True)
+            else:
+                self.tilings[axis] = self._inner(axis)
         split = self._split()
         for axis, tiling in self.tilings.items():
             if isinstance(tiling, Loop):

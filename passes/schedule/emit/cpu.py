@@ -14,7 +14,8 @@ from braze.passes.schedule.emit.builder import PartBuilder
 from braze.passes.schedule.emit.grid import Grid, Position
 from braze.passes.schedule.emit.kept import kept_values
 from braze.passes.schedule.emit.linearize import Instance, Linearizer, Point, States, instance_at
-from braze.passes.schedule.emit.ranged import longest_segment
+from braze.passes.schedule.emit.ranged import live_blocks, longest_segment
+from braze.passes.schedule.ranges import ranges_of
 from braze.passes.schedule.stage import Stage
 from braze.passes.schedule.sweeps import Sweep
 
@@ -125,9 +126,21 @@ class CpuLinearizer(Linearizer):
         first, trips = self._share(axis, tiling)
         if axis in grid.coordinates:
             left *= expr.maximum(0, grid.coordinates[axis] - grid.counts[axis] + 2)
+        # Bounds are counted in 32 bits.
+        if not (stores or scans or self._kept[self._current[-1]]) and self.stage.part.situation.narrow:
+            first, trips = self._live(axes, states, first, trips)
         levels = tiling.levels if any(node.rounds for node, _ in states) else 0
         found = self._loop(axis, left, blocks(first, trips, levels, states | totals), tail)
         return {instance: found[instance] for instance in states}
+
+    def _live(self, axes: Sequence[str], states: States, first: Size, trips: Size) -> tuple[Size, Size]:
+        """Those of the whole blocks that a mask does not hide."""
+        axis = axes[0]
+        if not (live := ranges_of(dict.fromkeys(node for node, _ in states), axis, axes[1:]).live):
+            return first, trips
+        low, high = live_blocks(self, axis, live, first, trips)
+        limit = self.grid.extents[axis] // self.grid.tilings[axis].block + 1
+        return self.ops.clamped(low.value, limit), self.ops.clamped((high - low).value, limit)
 
     def _share(self, axis: str, tiling: Loop) -> tuple[Size, Size]:
         """The program's first block and its number of whole ones. The last program also takes the tail."""

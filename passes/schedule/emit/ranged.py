@@ -12,7 +12,7 @@ from braze.dialects.types import DType
 from braze.passes.nest.nest import Node
 from braze.passes.nest.ragged import segment_length
 from braze.passes.schedule.emit.linearize import Linearizer
-from braze.passes.schedule.ranges import Ranges
+from braze.passes.schedule.ranges import Range, Ranges
 
 
 class Stretch(NamedTuple):
@@ -39,24 +39,30 @@ def _extreme(writer: Linearizer, kind: str, bounds: Iterable[Node]) -> Number:
     return Number(ops, functools.reduce(functools.partial(ops.apply, kind), found))
 
 
+def _number(writer: Linearizer, value: Size) -> Number:
+    return Number(writer.ops, writer.ops.value("loop.index", [], DType.I32, value=value))
+
+
+def _block_of(writer: Linearizer, axis: str, place: Number, rounds_up: bool) -> Number:
+    place, size = place.apply("max", 0), writer.grid.tilings[axis].block
+    place = place.apply("min", _number(writer, writer.grid.extents[axis]))
+    return (place.apply("add", size - 1) if rounds_up else place).apply("truncdiv", size)
+
+
+def live_blocks(writer: Linearizer, axis: str, live: Range | None, start: Size, count: Size) -> tuple[Number, Number]:
+    """The first and the end of those that matter, among `count` from `start`."""
+    low, high = _number(writer, start), _number(writer, start + count)
+    if live:
+        low = low.apply("max", _block_of(writer, axis, _extreme(writer, "min", [live.first]), rounds_up=False))
+        high = high.apply("min", _block_of(writer, axis, _extreme(writer, "max", [live.end]), rounds_up=True))
+    return low, high.apply("max", low)
+
+
 def stretches(writer: Linearizer, axis: str, ranges: Ranges) -> list[Stretch]:
     """The blocks that need no mask, and then those on either side of them."""
-    ops, extent, size = writer.ops, writer.grid.extents[axis], writer.grid.tilings[axis].block
-    blocks, whole = expr.ceil_divide(extent, size), extent // size
-
-    def number(value: Size) -> Number:
-        return Number(ops, ops.value("loop.index", [], DType.I32, value=value))
-
-    def block_of(place: Number, rounds_up: bool) -> Number:
-        place = place.apply("max", 0).apply("min", number(extent))
-        return (place.apply("add", size - 1) if rounds_up else place).apply("truncdiv", size)
-
-    start, count = writer.grid.share(axis)
-    low, high = number(start), number(start + count)
-    if live := ranges.live:
-        low = low.apply("max", block_of(_extreme(writer, "min", [live.first]), rounds_up=False))
-        high = high.apply("min", block_of(_extreme(writer, "max", [live.end]), rounds_up=True))
-    high = high.apply("max", low)
+    extent, size = writer.grid.extents[axis], writer.grid.tilings[axis].block
+    blocks, whole, block_of = expr.ceil_divide(extent, size), extent // size, functools.partial(_block_of, writer, axis)
+    low, high = live_blocks(writer, axis, ranges.live, *writer.grid.share(axis))
     if not ranges.plain or not writer.stage.plan.cores or whole == 0:
         return [Stretch((high - low).value, lambda trip: trip + low, blocks)]
     first = block_of(_extreme(writer, "max", (own.first for own in ranges.plain)), rounds_up=True)

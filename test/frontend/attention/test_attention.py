@@ -121,6 +121,18 @@ def test_hidden_blocks_are_not_read(name, device):
     assert torch.equal(compiled(q, k, spoilt, given)[:, :, :128], compiled(q, k, v, given)[:, :, :128])
 
 
+def test_a_cpu_skips_hidden_blocks_and_gives_a_lone_key_no_gradient():
+    def f(q, k, v):
+        return (q @ k.mT / 4).masked_fill(distances(q) < 0, -math.inf).softmax(-1) @ v
+
+    (q, k, v), compiled = qkv("cpu", dtype=torch.float32), compile_afresh(f, simulate=None, products="fused")
+    got = results(compiled, (q, k, v), trains=True)
+    torch.testing.assert_close(got, results(f, (q, k, v), trains=True))
+    assert not got[1][:, :, 0].any()
+    spoilt, _, _, _ = results(compiled, (q, k, v.index_fill(2, torch.arange(128, LENGTH), math.nan)), trains=True)
+    assert torch.equal(spoilt[:, :, :128], got[0][:, :, :128])
+
+
 @pytest.mark.parametrize("fill", [pytest.param(-math.inf, marks=pytest.mark.sweep), LOWEST])
 def test_rows_with_no_visible_key_are_as_in_eager(fill, device):
     def f(q, k, v, padding):
