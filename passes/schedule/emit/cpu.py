@@ -72,6 +72,9 @@ class CpuLinearizer(Linearizer):
             zip(states, self.ops.loop(counter, trips, list(states.values()), lanes, trip, end=needed), strict=True)
         )
 
+    def _number(self, index: Size) -> Value:
+        return self.ops.value("loop.index", [], DType.I64, value=index)
+
     def _tile(self, axis: str, start: Size, end: Size | None = None) -> Position:
         return self.grid.tile(axis, self.grid.tilings[axis].tile, start, end)
 
@@ -104,7 +107,8 @@ class CpuLinearizer(Linearizer):
 
         def blocks(first: Size, trips: Size, level: int, start: States) -> States:
             def block(trip: Size, carried: States) -> States:
-                starts = ((first + trip) * tiling.block + copy * tiling.tile for copy in range(tiling.unroll))
+                at = self.ops.clamped(self._number(first + trip), whole) if live else first + trip
+                starts = (at * tiling.block + copy * tiling.tile for copy in range(tiling.unroll))
                 return body([self._tile(axis, start) for start in starts], carried)
 
             def group(trip: Size, carried: States) -> States:
@@ -113,7 +117,10 @@ class CpuLinearizer(Linearizer):
                 return after | self.joined({instance: carried[instance] for instance in states}, after)
 
             span = CASCADE**level
-            return self._loop(axis, expr.ceil_divide(trips, span), start, group if level else block)
+            count, each = expr.ceil_divide(trips, span), group if level else block
+            if live:
+                return self._loop(axis, whole, start, each, self.ops.convert(self._number(count), DType.I32))
+            return self._loop(axis, count, start, each)
 
         def tail(trip: Size, carried: States) -> States:
             start = whole * tiling.block + trip * tiling.tile
@@ -127,20 +134,13 @@ class CpuLinearizer(Linearizer):
         if axis in grid.coordinates:
             left *= expr.maximum(0, grid.coordinates[axis] - grid.counts[axis] + 2)
         # Bounds are counted in 32 bits.
-        if not (stores or scans or self._kept[self._current[-1]]) and self.stage.part.situation.narrow:
-            first, trips = self._live(axes, states, first, trips)
+        may_skip = not (stores or scans or self._kept[self._current[-1]]) and self.stage.part.situation.narrow
+        if live := ranges_of(dict.fromkeys(node for node, _ in states), axis, axes[1:]).live if may_skip else None:
+            low, high = live_blocks(self, axis, live, first, trips)
+            first, trips = (self.ops.clamped(bound.value, whole + 1) for bound in (low, high - low))
         levels = tiling.levels if any(node.rounds for node, _ in states) else 0
         found = self._loop(axis, left, blocks(first, trips, levels, states | totals), tail)
         return {instance: found[instance] for instance in states}
-
-    def _live(self, axes: Sequence[str], states: States, first: Size, trips: Size) -> tuple[Size, Size]:
-        """Those of the whole blocks that a mask does not hide."""
-        axis = axes[0]
-        if not (live := ranges_of(dict.fromkeys(node for node, _ in states), axis, axes[1:]).live):
-            return first, trips
-        low, high = live_blocks(self, axis, live, first, trips)
-        limit = self.grid.extents[axis] // self.grid.tilings[axis].block + 1
-        return self.ops.clamped(low.value, limit), self.ops.clamped((high - low).value, limit)
 
     def _share(self, axis: str, tiling: Loop) -> tuple[Size, Size]:
         """The program's first block and its number of whole ones. The last program also takes the tail."""

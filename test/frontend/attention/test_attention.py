@@ -10,7 +10,9 @@ import torch.nn.functional as F
 from support import compile_afresh
 
 import braze
+from braze.dialects.mlir import text
 from braze.frontend.attention.dropout import kept_by
+from braze.passes.variants import Constraints, Variants
 
 BF16 = torch.bfloat16
 LOWEST = torch.finfo(BF16).min
@@ -126,11 +128,26 @@ def test_a_cpu_skips_hidden_blocks_and_gives_a_lone_key_no_gradient():
         return (q @ k.mT / 4).masked_fill(distances(q) < 0, -math.inf).softmax(-1) @ v
 
     (q, k, v), compiled = qkv("cpu", dtype=torch.float32), compile_afresh(f, simulate=None, products="fused")
-    got = results(compiled, (q, k, v), trains=True)
+    with braze.explain() as report:
+        got = results(compiled, (q, k, v), trains=True)
+    # Text is verified as it is read.
+    assert all(text.parse(graph.stages["schedule"]).kernels for graph in report.graphs)
     torch.testing.assert_close(got, results(f, (q, k, v), trains=True))
     assert not got[1][:, :, 0].any()
     spoilt, _, _, _ = results(compiled, (q, k, v.index_fill(2, torch.arange(128, LENGTH), math.nan)), trains=True)
     assert torch.equal(spoilt[:, :, :128], got[0][:, :, :128])
+
+
+@pytest.mark.sweep
+def test_a_cpu_skips_blocks_where_programs_outnumber_them(monkeypatch):
+    def f(q, k, v, shown):
+        return (q @ k.mT).masked_fill(~shown, -math.inf).softmax(-1) @ v
+
+    choose, forced = Variants.choose, Constraints(strategy="split", programs=20)
+    monkeypatch.setattr(Variants, "choose", lambda self, sizes, off, _=None: choose(self, sizes, off, forced))
+    q, k, v = qkv("cpu", dtype=torch.float32)
+    args = q[:, :, :3], k, v, torch.arange(LENGTH) > 150
+    torch.testing.assert_close(compile_afresh(f, dynamic=True, simulate=None, products="fused")(*args), f(*args))
 
 
 @pytest.mark.parametrize("fill", [pytest.param(-math.inf, marks=pytest.mark.sweep), LOWEST])
