@@ -24,6 +24,7 @@ from braze.frontend.report import open_reports, recorder
 from braze.frontend.saved.program import SavedProgram
 from braze.frontend.tracing.decompositions import cumprod_backward, decompositions
 from braze.frontend.tracing.dynamo_nodes import outside_autocast
+from braze.frontend.tracing.hidden_products import product_decompositions
 from braze.frontend.tracing.loops import replace_recurrences
 from braze.frontend.tracing.lost_calls import refused_in_eager
 from braze.frontend.tracing.masks import drop_constant_masks
@@ -63,9 +64,9 @@ patches.trace_frames_inside(without_collection, backend)
 
 
 @contextlib.contextmanager
-def _leaving_overrides_to_aten() -> Iterator[dict[Any, Callable[..., Any]]]:
+def _leaving_overrides_to_aten(options: Options) -> Iterator[dict[Any, Callable[..., Any]]]:
     """Inside, an op to which the user has given another kernel has no rule. Yields the decompositions that remain."""
-    table, cumprod = decompositions(), torch.ops.aten.cumprod_backward.default
+    table, cumprod = decompositions() | product_decompositions(options), torch.ops.aten.cumprod_backward.default
     theirs = overrides.overridden([*RULES, *table, cumprod])
     with (
         mock.patch.dict(RULES) if theirs else contextlib.nullcontext(),
@@ -126,7 +127,7 @@ def _trace(
         clock.phase("AOTAutograd"),
         without_collection(),
         internals.backward_traced_at_once(),
-        _leaving_overrides_to_aten() as table,
+        _leaving_overrides_to_aten(chosen) as table,
         aot_cache.stored_in(cache, graph, example_inputs, chosen) if cache else contextlib.nullcontext(),
     ):
         compiled: Callable[..., Any] = internals.aot_autograd(

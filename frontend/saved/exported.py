@@ -13,6 +13,7 @@ from braze.frontend.flex.expand import expand_flex_attention
 from braze.frontend.fx.traced import graph_device
 from braze.frontend.importer.graph import Importer
 from braze.frontend.tracing.decompositions import decompositions
+from braze.frontend.tracing.hidden_products import product_decompositions
 from braze.runtime.options import Options
 
 
@@ -37,7 +38,9 @@ def _functional(program: ExportedProgram, examples: list[Any], mode: Any) -> Gra
         return graph.forward
 
     trace = internals.aot_autograd(
-        fw_compiler=keep, decompositions=decompositions(), keep_inference_input_mutations=True
+        fw_compiler=keep,
+        decompositions=decompositions() | product_decompositions(Options()),
+        keep_inference_input_mutations=True,
     )
     # Without oneDNN, torch 2.11 traces an LSTM's state with an axis too many.
     has_lstm = any(node.target is torch.ops.aten.lstm.input for node in program.graph.nodes)

@@ -115,18 +115,6 @@ def _addr(base: torch.Tensor, left: torch.Tensor, right: torch.Tensor, *, beta: 
     return _named("addr")[aten.addr.default](base, left, right, beta=beta, alpha=alpha)
 
 
-def _distances_by_product(x: torch.Tensor, y: torch.Tensor) -> Any:
-    """What `cdist` does past 25 points. Eager joins the norms to the operands, so that a narrow type rounds once."""
-    own, other = ((points * points).sum(-1, keepdim=True) for points in (x, y))
-    with torch.autocast(x.device.type, enabled=False):
-        if x.element_size() < 4:
-            left = torch.cat([x * -2, own, torch.ones_like(own)], -1)
-            squares = left @ torch.cat([y, torch.ones_like(other), other], -1).mT
-        else:
-            squares = (x * -2) @ y.mT + own + other.mT
-    return squares.clamp_min(0).sqrt()
-
-
 def _soft_margin_loss_backward(grad: torch.Tensor, x: torch.Tensor, target: torch.Tensor, reduction: int) -> Any:
     """Torch's decomposition takes 1 from a sigmoid, which leaves nothing of a small gradient."""
     slope = -target * torch.sigmoid(-target * x) * grad
@@ -197,7 +185,7 @@ def _real_fft(x: torch.Tensor, dims: list[int], *args: Any) -> Any:
     return result.permute([order.index(dim) for dim in range(x.dim())])
 
 
-def _unless_refused(op: Any, decomposition: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def unless_refused(op: Any, decomposition: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return NotImplemented if refusal(op, args, kwargs) else decomposition(*args, **kwargs)
 
 
@@ -210,7 +198,6 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         aten.addr.default: _widened(_addr),
         aten.soft_margin_loss_backward.default: _widened(_soft_margin_loss_backward),
         aten.smooth_l1_loss_backward.default: _widened(_smooth_l1_loss_backward),
-        aten._euclidean_dist.default: _distances_by_product,
         aten.pow.Tensor_Scalar: _power_of_booleans,
         aten.affine_grid_generator.default: _affine_grid,
         aten._fft_r2c.default: _real_fft,
@@ -221,4 +208,4 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     own |= {op.default: functools.partial(_scatter_into, op.default) for op in SCATTERS}
     own |= {op: functools.partial(_mixed_norm, op) for name in _MIXED.split() for op in overloads(name)}
     table = _named(_AS_THEY_ARE) | widened | spaced | own
-    return {op: functools.partial(_unless_refused, op, decomposition) for op, decomposition in table.items()}
+    return {op: functools.partial(unless_refused, op, decomposition) for op, decomposition in table.items()}
