@@ -8,8 +8,9 @@ Here attention is a shallow product whose result, the scores, leads through chea
 from torch.fx import GraphModule
 
 from braze.frontend.attention.dropout import draw_by_keys
+from braze.frontend.attention.row_sums import take_row_sums_from_results
 from braze.frontend.attention.scores import find_scores, save_none
-from braze.frontend.attention.softmax import softmax_each_part, split_softmaxes, take_row_sums_from_results
+from braze.frontend.attention.softmax import softmax_each_part, split_softmaxes
 from braze.frontend.attention.widen import widen
 from braze.frontend.fx.marks import SCORES
 from braze.runtime.options import Options

@@ -11,14 +11,17 @@ import torch
 from torch.fx import Node, map_arg
 
 from braze.frontend.attention.product import NARROW, scores_of
-from braze.frontend.attention.scores import PRODUCTS, Scores
+from braze.frontend.attention.scores import LEAST_SIDE, PRODUCTS, Scores
 from braze.frontend.chunks.rows import example
 from braze.frontend.chunks.writer import NodeWriter
-from braze.frontend.fx.traced import is_forward
-from braze.frontend.importer.rules import RULES
+from braze.frontend.fx.traced import elements, examples, is_forward
+from braze.frontend.importer.builder import Builder, Tensor
+from braze.frontend.importer.rules import RULES, Rule
 from braze.runtime.host.wide_product import wide_bmm
 
 aten = torch.ops.aten
+
+TINY, LIFT = 2.0**-100, 2.0**60
 
 
 def _wide_product(write: NodeWriter, product: Node, multiply: Any) -> Node:
@@ -34,6 +37,27 @@ def _wide_product(write: NodeWriter, product: Node, multiply: Any) -> Node:
     return write(aten.add.Tensor, total, bias[0], alpha=beta) if bias and beta != 0 else total
 
 
+def over_rows(x: torch.Tensor, divisor: torch.Tensor) -> torch.Tensor:
+    return x / divisor
+
+
+def _over_rows(b: Builder, x: Tensor, divisor: Tensor) -> Tensor:
+    """One division for each row. The reciprocal of a tiny divisor would overflow, so both sides are first raised."""
+    lift = (abs(divisor) < TINY).where(b.constant(LIFT, x.dtype), 1)
+    return x * lift * (1 / (divisor * lift))
+
+
+RULES[over_rows] = Rule(_over_rows, cheap=True)
+
+
+def _divides_rows(node: Node) -> bool:
+    """In 16 bits, which the last bit of an f32 does not reach."""
+    if node.target is not aten.div.Tensor or example(node).dtype not in NARROW or not isinstance(node.args[1], Node):
+        return False
+    floats = [x for x in examples(node.args) if isinstance(x, torch.Tensor) and x.dim() and x.is_floating_point()]
+    return len(floats) == 2 and LEAST_SIDE * elements(node.args[1]) <= elements(node)
+
+
 def _on_wide(write: NodeWriter, node: Node) -> Node:
     def operand(x: Node) -> Node:
         return write.cast(x, torch.float32) if getattr(x.meta["val"], "dtype", None) in NARROW else x
@@ -42,7 +66,11 @@ def _on_wide(write: NodeWriter, node: Node) -> Node:
         return torch.float32 if isinstance(arg, torch.dtype) and arg in NARROW else arg
 
     args, kwargs = map_arg((node.args, node.kwargs), operand)
-    return write(node.target, *map(setting, args), **{name: setting(arg) for name, arg in kwargs.items()})
+    return write(
+        over_rows if _divides_rows(node) else node.target,
+        *map(setting, args),
+        **{name: setting(arg) for name, arg in kwargs.items()},
+    )
 
 
 def _widens(node: Node, was: dict[Node, torch.dtype]) -> bool:

@@ -81,7 +81,7 @@ def order_compared_sums(forward: Graph, backward: Graph, ties: dict[str, set[str
                 operand.meta[ORDERED] = twins[operand.name].meta[ORDERED] = True
                 pending.append((tie, operand))
     for node in [node for node in backward.nodes if ORDERED in node.meta]:
-        if node.target in RULES and not RULES[node.target].cheap:
+        if node.target in RULES and RULES[node.target].fusible and not RULES[node.target].cheap:
             _round_terms_alike(twins[node.name], node)
 
 

@@ -91,6 +91,23 @@ def test_other_spellings_store_no_scores(weigh, device):
     assert stores_no_scores(near_float64(f, *qkv(device)))
 
 
+@pytest.mark.parametrize(
+    "weigh", [by_hand, pytest.param(lambda s, _: (s - s.logsumexp(-1, True)).exp(), marks=pytest.mark.sweep)]
+)
+def test_a_softmax_written_by_hand_takes_no_more_launches(weigh, device):
+    graphs = near_float64(lambda q, k, v: weigh(q @ k.mT / 4, None) @ v, *qkv(device))
+    assert [graph.launches for graph in graphs] == [1, 2]
+
+
+@pytest.mark.sweep
+def test_rows_are_divided_by_a_number_whose_reciprocal_overflows(device):
+    def f(q, k, v, tiny):
+        return (q @ k.mT / 4).sigmoid() * 1e-30 / tiny @ v
+
+    tiny = torch.full((LENGTH, 1), 1e-39, device=device, dtype=BF16)
+    assert stores_no_scores(near_float64(f, *qkv(device), tiny, trains=False))
+
+
 def test_a_sink_follows_a_symbolic_number_of_keys(device):
     def f(q, k, v, sink):
         scores = q @ k.mT / 4
