@@ -145,6 +145,9 @@ class Outline:
         return self._by_rows(node, [*example(user).shape[:lead], *x.shape[own:]])
 
     def _body_shape(self, node: Node) -> list[Any]:
+        if not self.split:
+            # No operand has shown the chunk's height yet.
+            self._by_rows(self.outer(aten.arange.default, *self._shape([self.rows.count]), device=example(node).device))
         height = self.inner(aten.sym_size.int, next(iter(self.split.values())), 0)
         return [
             height,

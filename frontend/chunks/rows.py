@@ -175,7 +175,8 @@ class RowUses:
         if op is aten.bmm:
             return lead == 1
         if op in WHOLE_AT:
-            return lead == 1 and example(node.args[op is aten.nll_loss_backward or op is aten.addmm]).dim() == 2
+            rows = node.args[op is aten.nll_loss_backward or op is aten.addmm]
+            return lead == 1 and example(rows).dim() == example(node).dim() == 2
         if op not in DIMS_AT or min(dims_of(node), default=0) < lead:
             return False
         tensors = [x for x in examples(node.args) if isinstance(x, torch.Tensor)]

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterator
 
+import torch
 from torch.fx import Graph, Node
 
 WRITING_OPERATORS = {"setitem", *("i" + name for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"))}
@@ -36,4 +37,16 @@ def outside_autocast(graph: Graph) -> Iterator[Node]:
         if node.op == "call_function" and "autocast" in name_of(node):
             depth += -1 if "exit" in name_of(node) else 1
         elif not depth:
+            yield node
+
+
+def with_gradients(graph: Graph) -> Iterator[Node]:
+    """The nodes that autograd records."""
+    enabled, inferring = torch.is_grad_enabled(), 0
+    for node in graph.nodes:
+        if node.op == "call_function" and "set_grad_enabled" in name_of(node):
+            enabled = node.args[0] is True
+        elif node.op == "call_function" and "inference_mode" in name_of(node):
+            inferring += -1 if "exit" in name_of(node) else 1
+        elif enabled and not inferring:
             yield node

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from braze.frontend.compat import internals
-from braze.frontend.tracing.dynamo_nodes import name_of, only_reads
+from braze.frontend.tracing.dynamo_nodes import name_of, only_reads, with_gradients
 from braze.frontend.tracing.spellings import one_of_each_row
 
 _COPIES = ("to", "float", "double", "half", "bfloat16", "type_as", "contiguous", "clone")
@@ -62,7 +62,7 @@ def _argument(node: Node, at: int, name: str, default: Any = None) -> Any:
 def _reduced_form(node: Node, form: tuple[str, ...], dims: Any) -> tuple[str, ...]:
     """After a reduction, along which the maximum must not vary."""
     rank = _example(node.all_input_nodes[0]).dim()
-    dims = [dims] if isinstance(dims, int) else dims or range(rank)
+    dims = [dims] if isinstance(dims, int | Node) else dims or range(rank)
     _require(rank and all(isinstance(dim, int) for dim in dims))
     places = {rank - 1 - dim % rank for dim in dims}
     _require(all(size == "1" for at, size in enumerate(form) if at in places))
@@ -117,12 +117,16 @@ def _follow(node: Node, known: dict[Node, _Dependence]) -> _Dependence:
             _require(_argument(node, 2, "value") in ((0,) if given.is_factor else (math.inf, -math.inf)))
             return given
         case "gather", _:
-            return given._replace(form=_reduced_form(node, given.form, _argument(node, 1, "dim")))
+            form = _reduced_form(node, given.form, dim := _argument(node, 1, "dim"))
+            # An index may cover only the first rows.
+            sizes = zip(internals.shape_key(result), internals.shape_key(_example(source)), strict=True)
+            _require(all(new == old or at == dim % result.dim() for at, (new, old) in enumerate(sizes)))
+            return given._replace(form=form)
         case "sum", True:
             return given._replace(form=_reduced_form(node, given.form, _argument(node, 1, "dim")))
         case "matmul" | "bmm" | "mm", True:
             _require(given.form[:1] in ((), ("1",)) and result.dim() == _example(source).dim() > 1)
-            _require(_example(others[0]).dim() > 1)
+            _require(len(others) == 1 and _example(others[0]).dim() > 1)
             return given
         case "softmax" | "log_softmax", False:
             _require(isinstance(dim := _argument(node, 1, "dim"), int))
@@ -130,16 +134,17 @@ def _follow(node: Node, known: dict[Node, _Dependence]) -> _Dependence:
     raise _Unproved
 
 
-def _cancels(peak: Node, source: Node) -> bool:
-    """It must be subtracted from its own source, which thereby keeps a gradient."""
+def _cancels(peak: Node, source: Node, recorded: set[Node]) -> bool:
+    """On paths that all carry a gradient. It must be subtracted from its own source, which thereby keeps one."""
     known, pending, meets = {peak: _Dependence(False, 1, _form_of(peak))}, set(peak.users), False
     while pending:
         pending.remove(node := min(pending))
         try:
+            _require(node in recorded)
             found = _follow(node, known)
         except _Unproved:
             return False
-        meets |= source in node.args
+        meets |= name_of(node) in ("add", "sub") and source in node.args
         if found.k:
             known[node] = found
             pending.update(node.users)
@@ -159,7 +164,9 @@ def _peaks(module: GraphModule) -> list[tuple[Node, Node]]:
 def detach_shifts(graph: GraphModule) -> None:
     """In Dynamo's graph."""
     for module in internals.graph_modules(graph):
-        for peak in (peak for peak, source in _peaks(module) if _cancels(peak, source)):
+        peaks = _peaks(module)
+        recorded = set(with_gradients(module.graph)) if peaks else set()
+        for peak in (peak for peak, source in peaks if _cancels(peak, source, recorded)):
             users = list(peak.users)
             with module.graph.inserting_after(peak):
                 detached = module.graph.call_method("detach", (peak,))

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from braze.frontend.compat import internals
-from braze.frontend.tracing.dynamo_nodes import name_of, only_reads
+from braze.frontend.tracing.dynamo_nodes import name_of, only_reads, with_gradients
 
 _PERMUTATIONS = ("transpose", "permute", "movedim", "swapaxes", "swapdims")
 # With no other tensor, these treat every element alike.
@@ -32,17 +32,19 @@ def _rows_times(x: Tensor, weight: Tensor, transposed: bool) -> Tensor:
 
 def _cross_entropy_of_rows(logits: Tensor, labels: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     loss = F.cross_entropy(logits.flatten(0, -2), labels.flatten(), *args, **kwargs)
-    return loss.view(labels.shape) if loss.dim() else loss
+    return loss.view(labels.shape).clone() if loss.dim() else loss
 
 
 def one_of_each_row(x: Tensor, columns: Tensor) -> Tensor:
-    return x.gather(1, columns.where(columns >= 0, columns + x.shape[1])[:, None]).squeeze(1)
+    return x.gather(1, columns.where(columns >= 0, columns + x.shape[1])[:, None]).squeeze(1).clone()
 
 
 def _example(node: Any) -> Any:
-    """If it is a plain tensor with elements. Otherwise None."""
+    """If it is a plain tensor with elements, which the graph never writes. Otherwise None."""
     x = node.meta.get("example_value") if isinstance(node, Node) else None
-    return x if x is not None and internals.is_plain_fake(x) and all(map(internals.is_positive, x.shape)) else None
+    if x is None or not internals.is_plain_fake(x):
+        return None
+    return x if internals.is_unchanged(x) and all(map(internals.is_positive, x.shape)) else None
 
 
 def _einsum(node: Node) -> Respelled | None:
@@ -55,18 +57,18 @@ def _einsum(node: Node) -> Respelled | None:
     transposed = right[1] == left[-1]
     columns, depth = right[not transposed], right[transposed]
     plain = depth == left[-1] and out == left[:-1] + columns and len(set(left + columns)) == len(left) + 1
-    # Unlike a product, it broadcasts a depth of 1, and sums integers.
-    alike = internals.shape_key(x)[-1] == internals.shape_key(weight)[transposed] and x.dtype is weight.dtype
+    # Unlike a product, it broadcasts a depth of 1, keeps that out of autocast, and sums integers.
+    alike = internals.shape_key(x)[-1] == internals.shape_key(weight)[transposed] != 1 and x.dtype is weight.dtype
     fits = plain and alike and x.is_floating_point() and result.is_contiguous()
     return (_rows_times, (*node.args[1:], transposed)) if fits else None
 
 
 def _classes_last(node: Any) -> list[Node] | None:
-    """A tensor that has the second dimension of this one last, and the steps that then lead to its values."""
+    """A tensor that has the second dimension of this one last, its permutation, and the steps that follow."""
     chain = [node]
     while (x := _example(node)) is not None and only_reads(node) and len(node.all_input_nodes) == 1:
         (source,) = node.all_input_nodes
-        if (before := _example(source)) is None or not (internals.is_unchanged(x) and internals.is_unchanged(before)):
+        if _example(source) is None:
             return None
         if name_of(node) in _PERMUTATIONS:
             # Distinct sizes show where each dimension goes.
@@ -74,7 +76,7 @@ def _classes_last(node: Any) -> list[Node] | None:
             with internals.unset_fake_temporarily():
                 probe = torch.empty(sizes, device="meta")
                 moved = getattr(probe, name_of(node))(*node.args[1:], **node.kwargs) if node.args else probe
-            return [source, *chain[-2::-1]] if list(moved.shape) == [sizes[0], sizes[-1], *sizes[1:-1]] else None
+            return [source, *chain[::-1]] if list(moved.shape) == [sizes[0], sizes[-1], *sizes[1:-1]] else None
         if name_of(node) not in _UNIFORM or "memory_format" in node.kwargs:
             return None
         chain.append(node := source)
@@ -83,12 +85,15 @@ def _classes_last(node: Any) -> list[Node] | None:
 
 def _cross_entropy(node: Node) -> Respelled | None:
     logits, labels = map(_example, (*node.args, None, None)[:2])
-    if logits is None or labels is None or logits.dim() < 3 or labels.is_floating_point():
+    if logits is None or labels is None or logits.dim() < 3 or labels.dtype is not torch.int64:
         return None
     if not (chain := _classes_last(node.args[0])):
         return None
-    source = chain[0]
-    for step in chain[1:]:
+    source, permutation, *steps = chain
+    recorded = set(with_gradients(node.graph))
+    if (permutation in recorded) != (node in recorded):
+        return None
+    for step in steps:
         with node.graph.inserting_before(step):
             source = node.graph.node_copy(step, lambda _, source=source: source)  # type: ignore[misc]
         source.meta["example_value"] = step.meta["example_value"].movedim(1, -1)
@@ -105,7 +110,7 @@ def _index(node: Node) -> Respelled | None:
         return None
     each = internals.shape_key(x)[:-1] == internals.shape_key(rows) == internals.shape_key(columns)
     fits = each and rows.dtype is columns.dtype is torch.int64 and columns.device == x.device
-    return (one_of_each_row, (source, index[1])) if fits and internals.is_unchanged(rows) else None
+    return (one_of_each_row, (source, index[1])) if fits and x.is_floating_point() and x.element_size() > 1 else None
 
 
 _RULES: dict[Any, Callable[[Node], Respelled | None]] = {

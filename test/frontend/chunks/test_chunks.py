@@ -21,7 +21,7 @@ def inputs(device, rows=(13,), columns=43, depth=12, dtype=torch.float32):
 
 def results(f, args, scale=0.7):
     out = f(*args)
-    if not out.requires_grad:
+    if isinstance(out, tuple) or not out.requires_grad:
         return [out]
     leaves = [x for x in args if x.requires_grad]
     upstream = torch.linspace(scale, 2, out.numel(), device=out.device).view(out.shape).to(out.dtype)
@@ -316,7 +316,17 @@ def by_batches(queries, points):
     return (clouds @ clouds.mT).topk(3, dim=2).indices
 
 
-@pytest.mark.parametrize("search", [by_distance, by_pairs, by_batches])
+def beside_a_mask(queries, points):
+    hidden = (points[:, 0] > 2).expand(len(queries), -1)
+    return (queries[:, :1] - points[:, 0]).abs().masked_fill(hidden, 9).topk(3, largest=False)
+
+
+def test_a_search_whose_first_dimension_is_not_the_queries_runs_whole():
+    queries, clouds = torch.randn(20, 2), torch.randn(20, 20, 2)
+    assert loops(lambda x, y: torch.cdist(x, y, p=1).topk(3), (queries, clouds), simulate=None) == []
+
+
+@pytest.mark.parametrize("search", [by_distance, by_pairs, by_batches, beside_a_mask])
 def test_a_search_runs_in_chunks_and_keeps_eagers_order_of_ties(search):
     queries, points = (torch.randint(-3, 4, (count, 3)).float() for count in (60, 300))
     assert loops(search, (queries, points), simulate=None) == ["inference"]

@@ -28,7 +28,20 @@ def averaged(e, v):
     return e @ v / e.sum(-1, keepdim=True)
 
 
+def by_a_constant_sum(s, _):
+    e = powers(s)
+    with torch.no_grad():
+        total = e.sum(-1, keepdim=True)
+    return e / total
+
+
+def less_a_gathered(s, rows):
+    shifted = s - s.amax(1, keepdim=True)
+    return shifted - shifted.gather(1, torch.ones(rows, 1, dtype=torch.int64))
+
+
 CANCEL = {
+    "gathered": lambda s, _: less_a_gathered(s, 6),
     "softmax": lambda s, _: divided(powers(s), -1),
     "columns": lambda s, _: divided(powers(s, 0).tril(), 0),
     "whole": lambda s, _: divided((s - s.max()).exp(), -1),
@@ -38,6 +51,10 @@ CANCEL = {
     "twice": lambda s, _: (s - s.amax(1).unsqueeze(1)).softmax(1),
 }
 STAY = {
+    "constant_sum": by_a_constant_sum,
+    "first_row": lambda s, _: less_a_gathered(s, 1),
+    "squared_matrix": lambda s, _: (lambda e: torch.matmul(e, other=e) / e.sum(-1, keepdim=True))(powers(s)),
+    "only_its_type": lambda s, v: (v - s.amax(1, keepdim=True).type_as(s)).softmax(1),
     "undivided": lambda s, _: powers(s),
     "other_axis": lambda s, _: divided(powers(s), 0),
     "epsilon": lambda s, _: (lambda e: e / (e.sum(-1, keepdim=True) + 1))(powers(s)),
@@ -66,3 +83,12 @@ def test_gradients_are_unchanged(name):
     got, want = (torch.autograd.grad((out * upstream).sum(), (s, v), allow_unused=True) for out in outputs)
     torch.testing.assert_close(got, want)
     assert len(detached) == (name in CANCEL)
+
+
+def test_a_symbolic_dimension_is_left_alone():
+    def backend(graph, _):
+        detach_shifts(graph)
+        return graph.forward
+
+    s, f = torch.randn(3, 4, 5, requires_grad=True), lambda s, dim: divided(powers(s), dim)
+    torch.testing.assert_close(torch.compile(f, backend=backend, dynamic=True)(s, 2), f(s, 2))

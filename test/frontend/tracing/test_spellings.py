@@ -19,6 +19,24 @@ def reversed_in_place(x, w, y):
     return x[0][rows.copy_(rows.flip(0)), y[0]]
 
 
+def picked_and_hidden(x, w, y):
+    scores, rows = x[0] * 2, torch.arange(4)
+    picked = scores[rows, y[0]]
+    scores[rows, y[0]] = -9
+    return scores.amax(1) - picked
+
+
+def turned_without_gradients(x, w, y):
+    with torch.no_grad():
+        logits = x.transpose(1, 2)
+    return F.cross_entropy(logits, y) + x.sum()
+
+
+def shallow_under_autocast(x, w, y):
+    with torch.autocast("cpu"):
+        return torch.einsum("btd,vd->btv", x[..., :1], w[:, :1])
+
+
 RESPELLED = {
     "weights": lambda x, w, y: torch.einsum("btd, vd -> btv", x, w),
     "matrix": lambda x, w, y: torch.einsum("...d,dv->...v", x.mT, w),
@@ -27,6 +45,9 @@ RESPELLED = {
     "picked": lambda x, w, y: x[0][torch.arange(4), y[0] - 2],
 }
 KEPT = {
+    "hidden": picked_and_hidden,
+    "without_gradients": turned_without_gradients,
+    "shallow": shallow_under_autocast,
     "turned": lambda x, w, y: torch.einsum("btd,vd->bvt", x, w),
     "diagonal": lambda x, w, y: torch.einsum("btd,td->btd", x, w),
     "broadcast": lambda x, w, y: torch.einsum("btd,vd->btv", x[..., :1], w),
