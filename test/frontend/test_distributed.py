@@ -8,7 +8,10 @@ from pathlib import Path
 import pytest
 
 
-@pytest.mark.parametrize(("device", "size"), [("cpu", 2), pytest.param("cuda", 1, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("device", "size"),
+    [pytest.param("cpu", 2, marks=pytest.mark.sweep), pytest.param("cuda", 1, marks=pytest.mark.gpu)],
+)
 def test_ranks(device, size, tmp_path):
     settings = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "BRAZE_OPTIONS": "", "OMP_NUM_THREADS": "1"}
     command = [sys.executable, Path(__file__).with_name("ranks.py"), device, tmp_path / "store"]

@@ -35,6 +35,7 @@ def test_a_slice_passes_on_the_interpreter():
     assert sum(result in ("passed", "warm") for result in results.values()) >= 10
 
 
+@pytest.mark.sweep
 def test_a_slice_of_products_passes_on_the_interpreter():
     programs = [generate(seed, ELEMENTS, SIMULATED, static=True, multiplies=True) for seed in range(1, 7)]
     assert [run(program) for program in programs] == ["passed"] * 6
@@ -48,6 +49,7 @@ def test_every_template_of_products_can_be_filled_in():
             ), template
 
 
+@pytest.mark.sweep
 def test_the_command_runs_a_slice_on_the_device(device, capsys):
     assert cli.main(["fuzz", "--device", device, "--seed", "23", "--count", "4", "--elements", str(ELEMENTS)]) == 0
     assert capsys.readouterr().out.startswith("# 4 programs from seed 23 in ")

@@ -140,6 +140,7 @@ def test_hidden_blocks_are_not_read(name, device):
     assert torch.equal(compiled(q, k, spoilt, given)[:, :, :128], compiled(q, k, v, given)[:, :, :128])
 
 
+@pytest.mark.sweep
 def test_a_cpu_skips_hidden_blocks_and_gives_a_lone_key_no_gradient():
     def f(q, k, v):
         return (q @ k.mT / 4).masked_fill(distances(q) < 0, -math.inf).softmax(-1) @ v

@@ -51,6 +51,7 @@ PAIRWISE = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", PAIRWISE)
 def test_a_pairwise_matrix_is_computed_again(device, name):
     a, b = (torch.randn(96, 6, device=device, requires_grad=True) for _ in range(2))

@@ -204,6 +204,7 @@ def shifted_computed_index(x, w, bias, labels):
     return logits.gather(2, torch.minimum(logits.argmax(-1, keepdim=True) + 1, labels[:, 1:, None] + 1) - 1).sum()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("f", [shifted_remainder, shifted_computed_index])
 def test_rows_that_are_sliced_away_fail_no_check(device, f):
     assert loops(f, inputs(device, (3, 7))) == []

@@ -72,6 +72,7 @@ def test_added_boolean_is_zero_or_one(device):
 # Attention
 
 
+@pytest.mark.sweep
 @case(**SINGLE)
 def test_softmax_over_another_axis(device):
     """Weights that are normalised over queries or heads are not normalised over keys."""
@@ -84,6 +85,7 @@ def test_softmax_over_another_axis(device):
     return f, [qkv(device, 18, 18, 16)]
 
 
+@pytest.mark.sweep
 @case(grad=True, **SINGLE)
 def test_scale_is_a_tensor(device):
     """A learned temperature, single or for each head, is read anew and gets its gradient."""
@@ -96,6 +98,7 @@ def test_scale_is_a_tensor(device):
     return f, [(*qkv(device, 11, 23, 16), torch.tensor(t, device=device)) for t in temperatures]
 
 
+@pytest.mark.sweep
 @case(grad=True, **SINGLE)
 def test_odd_head_widths(device):
     """Heads may be tiny or not a power of two wide, and values wider or narrower than keys."""
@@ -226,6 +229,7 @@ def test_operands_are_offset_strided_or_broadcast(device):
     return f, [(frame[:, 1:20, 3:22], *normal(device, (4, 3, 19, 11), (19,)))]
 
 
+@pytest.mark.sweep
 @case(grad=True, **SINGLE)
 def test_computed_operands_with_ragged_depth(device):
     """Padding of the summed axis adds nothing, whatever the operands' functions make of zero."""

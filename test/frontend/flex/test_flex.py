@@ -38,6 +38,7 @@ def assert_expanded(report):
     assert [graph.fallbacks for graph in report.graphs] == [[]] * len(report.graphs) != []
 
 
+@pytest.mark.sweep
 def test_grouped_heads_a_shared_batch_captured_tensors_and_the_statistics(device):
     mask = create_block_mask(lambda b, h, i, j: j < i + b - 1, 2, None, 5, 7, device=device)
 
@@ -115,7 +116,8 @@ def test_as_in_eager_only_the_function_masks_and_not_the_lists(device):
     assert_expanded(check(lambda q: flex_attention(q, q, q, block_mask=mask), *normal(device, (1, 1, 8, 8))))
 
 
-@pytest.mark.parametrize("grad", [False, pytest.param(True, marks=sweep)])
+@sweep
+@pytest.mark.parametrize("grad", [False, True])
 def test_without_a_mask_no_lists_are_made(grad, device):
     q, k, v = normal(device, *[(1, 2, 40, 16)] * 3)
     report = check(flex_attention, q, k, v, grad=grad, products="fused", rtol=1e-4, atol=1e-5)

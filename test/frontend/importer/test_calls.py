@@ -115,6 +115,7 @@ def test_a_graph_that_mixes_devices(device):
     check(f, torch.randn(4, 3, device=device), torch.tensor(0.3), torch.tensor([2, 0]))
 
 
+@pytest.mark.sweep
 def test_products_of_rows_that_data_selects(device):
     def experts(x, w):
         result, chosen = torch.zeros_like(x), x[:, :2].argmax(1)

@@ -31,6 +31,7 @@ def test_binary_functions_of_special_values(device):
     check(lambda x, y: [function(x, y) for function in functions], x[:, None].clone(), x, strict=True)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, torch.int64])
 def test_integer_arithmetic(device, dtype):
     def f(x, y):
@@ -109,6 +110,7 @@ def test_views(device):
     check(f, rounded(2, 4, 6, device=device), strict=True)
 
 
+@pytest.mark.sweep
 def test_moving_elements_and_their_gradients(device):
     def f(x):
         padded = (
@@ -272,6 +274,7 @@ POOLS = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", POOLS)
 def test_pooling_and_upsampling(device, name):
     check(POOLS[name], rounded(2, 3, 9, 10, device=device), grad=True, strict=True)

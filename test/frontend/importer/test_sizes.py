@@ -24,6 +24,7 @@ def test_one_graph_serves_every_size_and_offset(device):
     assert len(report.graphs) == 1
 
 
+@pytest.mark.sweep
 def test_views_and_gradients_of_symbolic_sizes(device):
     def f(x):
         half = x.shape[1] // 2

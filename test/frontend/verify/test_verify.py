@@ -7,6 +7,7 @@ from braze.frontend.verify import Mismatch
 from braze.passes.lower.ttir import arithmetic
 
 
+@pytest.mark.sweep
 def test_verify_accepts_right_kernels_and_keeps_mutation(device):
     def f(x, w, total):
         y = F.layer_norm(x @ w, (16,)).softmax(-1)

@@ -42,7 +42,8 @@ def test_one_launch_and_only_the_outputs(name, device):
     assert graph.buffers == (1 if isinstance(outputs, torch.Tensor) else len(outputs))
 
 
-@pytest.mark.parametrize("k", [5, *(pytest.param(k, marks=pytest.mark.sweep) for k in (32, 70))])
+@pytest.mark.sweep
+@pytest.mark.parametrize("k", [5, 32, 70])
 def test_pairwise_programs_store_no_matrix(k, device):
     def f(x, y):
         distances = (x[:, None] - y[None]).square().sum(-1)
@@ -75,6 +76,7 @@ def test_a_chain_of_stencils_stays_small(device):
     assert max(kernel.ttir.count("tt.load") for kernel in graph.kernels) <= 64
 
 
+@pytest.mark.sweep
 def test_a_long_chain_meets_no_recursion_limit(device):
     def f(x):
         for step in range(400):
@@ -143,6 +145,7 @@ def test_halves_of_a_row_are_computed_once(device):
     assert "arith.select" not in graph.kernels[0].ttir
 
 
+@pytest.mark.sweep
 def test_many_lengths_need_few_variants():
     """Through a transformer block, forward and backward, without running it."""
 

@@ -60,6 +60,7 @@ def test_extremes_and_their_positions(strategy, device):
     check(f, awkward_rows(device), torch.randint(3, (70, 90), device=device), strict=True)
 
 
+@pytest.mark.sweep
 def test_variances(strategy, device):
     def f(x, shifted):
         return *torch.var_mean(x, 1), shifted.var(1), shifted.var(), F.layer_norm(x[6:], x.shape[1:])
@@ -93,6 +94,7 @@ def test_rows_and_columns(strategy, device):
     check(f, x, w, b, grad=True, strict=True, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.sweep
 @swept("loop", "split")
 def test_norms_over_several_axes(strategy, device):
     def f(x, w, b):
