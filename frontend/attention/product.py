@@ -14,7 +14,7 @@ from braze.runtime.options import Options
 
 NARROW = (torch.bfloat16, torch.float16)
 # Without tensor cores the library is several times as quick, so scores are stored up to this many bytes. In f32 on a
-# CPU, generated code takes about as long under a causal mask, and up to twice as long without one.
+# CPU, generated code takes from 0.6 times as long, under a causal mask, to four times, at a width of 128.
 MOST_STORED, MOST_STORED_ON_CPU = 4 << 30, 128 << 20
 
 # A batch of products, in at least f32, that each kernel computes for itself.

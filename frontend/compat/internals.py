@@ -225,11 +225,6 @@ def size_hint(size: int | torch.SymInt) -> int:
     return size if isinstance(size, int) else size.node.hint or 1
 
 
-def is_positive(size: int | torch.SymInt) -> bool:
-    """Asking adds no guard."""
-    return statically_known_true(size > 0)
-
-
 def is_plain_fake(x: Any) -> bool:
     """Not a subclass, nor a tensor of a transform, nor a sparse one."""
     return type(x) is FakeTensor and x.layout == torch.strided and not x.is_nested

@@ -2,12 +2,17 @@
 
 import inspect
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
 WRITING_OPERATORS = {"setitem", *("i" + name for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"))}
 WRITING_OPERATORS |= {"iand", "ior", "ixor", "ilshift", "irshift", "imatmul"}
+
+
+def example_of(node: Node) -> Any:
+    return node.meta.get("example_value")
 
 
 def name_of(node: Node) -> str:

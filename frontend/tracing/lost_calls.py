@@ -20,7 +20,7 @@ from braze.frontend.compat.probe_adapter import FakeTensor, FakeTensorMode, hint
 from braze.frontend.fx.refusals import refusal
 from braze.frontend.importer.rules import RULES
 from braze.frontend.tracing.decompositions import decompositions
-from braze.frontend.tracing.dynamo_nodes import is_torchs_own, name_of, only_reads, outside_autocast
+from braze.frontend.tracing.dynamo_nodes import example_of, is_torchs_own, name_of, only_reads, outside_autocast
 
 
 def _stem(op: Any) -> str:
@@ -45,10 +45,6 @@ class _Asking(internals.TorchDispatchMode):
         return results
 
 
-def _example(node: Node) -> Any:
-    return node.meta.get("example_value")
-
-
 def _unread(graph: GraphModule) -> set[Node]:
     found: set[Node] = set()
     for node in reversed(graph.graph.nodes):
@@ -61,7 +57,7 @@ def _may_be_lost(node: Node, unread: bool) -> bool:
     """A call that is read loses only its dtypes: if it writes, or is in `torch.nn.functional`, and so may be split."""
     if not is_torchs_own(node) or not (unread or not only_reads(node) or hasattr(F, name_of(node))):
         return False
-    made, given = (internals.tree_leaves(list(map(_example, nodes))) for nodes in ([node], node.all_input_nodes))
+    made, given = (internals.tree_leaves(list(map(example_of, nodes))) for nodes in ([node], node.all_input_nodes))
     tensors = [x for x in made + given if isinstance(x, torch.Tensor)]
     computes = node.target is operator.setitem or any(isinstance(x, torch.Tensor) for x in made)
     if not computes or any(x is None for x in given):
@@ -75,7 +71,7 @@ def _arguments(node: Node, tensor: Callable[[torch.Tensor], Any]) -> Any:
     def replaced(leaf: Any) -> Any:
         return tensor(leaf) if isinstance(leaf, torch.Tensor) else hint(leaf)
 
-    return map_arg((node.args, node.kwargs), lambda operand: internals.tree_map(replaced, _example(operand)))
+    return map_arg((node.args, node.kwargs), lambda operand: internals.tree_map(replaced, example_of(operand)))
 
 
 def _blank(x: torch.Tensor) -> torch.Tensor:

@@ -10,6 +10,7 @@ from collections import Counter
 from torch.fx import GraphModule, Node, map_arg
 
 from braze.frontend.compat import internals
+from braze.frontend.tracing.dynamo_nodes import example_of
 from braze.frontend.tracing.written_views import tensors_of
 
 
@@ -21,7 +22,7 @@ def return_views_of_merged_inputs(module: GraphModule) -> None:
     merged = {id(x) for x in inputs if sharers[internals.storage_of(x)] > 1 and not internals.is_unchanged(x)}
 
     def as_view(node: Node) -> Node:
-        if id(node.meta.get("example_value")) not in merged:
+        if id(example_of(node)) not in merged:
             return node
         with graph.inserting_before(end):
             view = graph.call_function(operator.getitem, (node, ()))

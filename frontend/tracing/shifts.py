@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from braze.frontend.compat import internals
-from braze.frontend.tracing.dynamo_nodes import name_of, only_reads, with_gradients
+from braze.frontend.tracing.dynamo_nodes import example_of, name_of, only_reads, with_gradients
 from braze.frontend.tracing.spellings import one_of_each_row
 
 _COPIES = ("to", "float", "double", "half", "bfloat16", "type_as", "contiguous", "clone")
@@ -43,30 +43,26 @@ def _require(condition: Any) -> None:
         raise _Unproved
 
 
-def _example(node: Node) -> Any:
-    return node.meta.get("example_value")
-
-
 def _trimmed(form: list[str]) -> tuple[str, ...]:
     return tuple(reversed(list(itertools.dropwhile("1".__eq__, reversed(form)))))
 
 
 def _form_of(node: Node) -> tuple[str, ...]:
-    return _trimmed([str(size) for size in reversed(_example(node).shape)])
+    return _trimmed([str(size) for size in reversed(example_of(node).shape)])
 
 
-def _argument(node: Node, at: int, name: str, default: Any = None) -> Any:
-    return node.args[at] if len(node.args) > at else node.kwargs.get(name, default)
+def _argument(node: Node, at: int, name: str) -> Any:
+    return node.args[at] if len(node.args) > at else node.kwargs.get(name)
 
 
 def _reduced_form(node: Node, form: tuple[str, ...], dims: Any) -> tuple[str, ...]:
     """After a reduction, along which the maximum must not vary."""
-    rank = _example(node.all_input_nodes[0]).dim()
+    rank = example_of(node.all_input_nodes[0]).dim()
     dims = [dims] if isinstance(dims, int | Node) else dims or range(rank)
     _require(rank and all(isinstance(dim, int) for dim in dims))
     places = {rank - 1 - dim % rank for dim in dims}
     _require(all(size == "1" for at, size in enumerate(form) if at in places))
-    kept = _example(node).dim() == rank
+    kept = example_of(node).dim() == rank
     return form if kept else _trimmed([size for at, size in enumerate(form) if at not in places])
 
 
@@ -86,7 +82,7 @@ def _of_two(name: str, operands: tuple[Any, ...], known: dict[Node, _Dependence]
 
 
 def _follow(node: Node, known: dict[Node, _Dependence]) -> _Dependence:
-    name, result = name_of(node), _example(node)
+    name, result = name_of(node), example_of(node)
     _require(isinstance(result, Tensor) and result.is_floating_point())
     if node.target is one_of_each_row:
         picked = known[node.all_input_nodes[0]]
@@ -105,7 +101,7 @@ def _follow(node: Node, known: dict[Node, _Dependence]) -> _Dependence:
             # One value for each maximum, in their order.
             indices = internals.tree_leaves(node.args[1:]) if name == "getitem" else ()
             _require(all(index in (None, ..., slice(None)) for index in indices) and _form_of(source) == given.form)
-            _require(result.dtype is _example(source).dtype)
+            _require(result.dtype is example_of(source).dtype)
             return given._replace(form=_form_of(node))
         case ("exp", False) | ("log", True):
             return given._replace(is_factor=not given.is_factor)
@@ -119,14 +115,14 @@ def _follow(node: Node, known: dict[Node, _Dependence]) -> _Dependence:
         case "gather", _:
             form = _reduced_form(node, given.form, dim := _argument(node, 1, "dim"))
             # An index may cover only the first rows.
-            sizes = zip(internals.shape_key(result), internals.shape_key(_example(source)), strict=True)
+            sizes = zip(internals.shape_key(result), internals.shape_key(example_of(source)), strict=True)
             _require(all(new == old or at == dim % result.dim() for at, (new, old) in enumerate(sizes)))
             return given._replace(form=form)
         case "sum", True:
             return given._replace(form=_reduced_form(node, given.form, _argument(node, 1, "dim")))
         case "matmul" | "bmm" | "mm", True:
-            _require(given.form[:1] in ((), ("1",)) and result.dim() == _example(source).dim() > 1)
-            _require(len(others) == 1 and _example(others[0]).dim() > 1)
+            _require(given.form[:1] in ((), ("1",)) and result.dim() == example_of(source).dim() > 1)
+            _require(len(others) == 1 and example_of(others[0]).dim() > 1)
             return given
         case "softmax" | "log_softmax", False:
             _require(isinstance(dim := _argument(node, 1, "dim"), int))
@@ -156,9 +152,9 @@ def _peaks(module: GraphModule) -> list[tuple[Node, Node]]:
     found = []
     for node in module.graph.nodes:
         if name_of(node) in ("amax", "max") and only_reads(node) and len(node.all_input_nodes) == 1:
-            values = [node] if isinstance(_example(node), Tensor) else node.users
+            values = [node] if isinstance(example_of(node), Tensor) else node.users
             found += [(peak, node.all_input_nodes[0]) for peak in values]
-    return [pair for pair in found if getattr(_example(pair[0]), "requires_grad", False)]
+    return [pair for pair in found if getattr(example_of(pair[0]), "requires_grad", False)]
 
 
 def detach_shifts(graph: GraphModule) -> None:

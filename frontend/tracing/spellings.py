@@ -15,9 +15,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from braze.frontend.compat import internals
-from braze.frontend.tracing.dynamo_nodes import name_of, only_reads, with_gradients
+from braze.frontend.tracing.dynamo_nodes import example_of, name_of, only_reads, with_gradients
 
 _PERMUTATIONS = ("transpose", "permute", "movedim", "swapaxes", "swapdims")
 # With no other tensor, these treat every element alike.
@@ -41,10 +42,10 @@ def one_of_each_row(x: Tensor, columns: Tensor) -> Tensor:
 
 def _example(node: Any) -> Any:
     """If it is a plain tensor with elements, which the graph never writes. Otherwise None."""
-    x = node.meta.get("example_value") if isinstance(node, Node) else None
+    x = example_of(node) if isinstance(node, Node) else None
     if x is None or not internals.is_plain_fake(x):
         return None
-    return x if internals.is_unchanged(x) and all(map(internals.is_positive, x.shape)) else None
+    return x if internals.is_unchanged(x) and all(statically_known_true(size > 0) for size in x.shape) else None
 
 
 def _einsum(node: Node) -> Respelled | None:

@@ -151,14 +151,14 @@ class VectorPartLowering(Section):
         value, size = self._values[op.operands[0]], indices.value(op.attrs["size"])
         if op.attrs.get("wrap"):
             value = ops.apply("select", ops.of("lt", value, 0), ops.apply("add", value, size), value)
-        valid = self._valid[op.result] = ops.apply("lt", ops.convert(value, DType.U64), ops.convert(size, DType.U64))
         if op.attrs.get("clamp"):
-            self._valid[op.result] = ops.constant(True, DType.BOOL)
+            valid = ops.constant(True, DType.BOOL)
             safe = ops.of("max", ops.apply("min", value, ops.of("sub", ops.convert(size, DType.I64), 1)), 0)
         else:
+            valid = ops.apply("lt", ops.convert(value, DType.U64), ops.convert(size, DType.U64))
             self._raise(BAD_INDEX, ops.apply("not", valid), self._mask(op))
             safe = ops.of("select", valid, value, 0)
-        indices.variables[op.attrs["name"]] = safe
+        self._valid[op.result], indices.variables[op.attrs["name"]] = valid, safe
         indices.facts.add_index(op.attrs["name"], expr.maximum(op.attrs["size"], 1))
         return safe
 

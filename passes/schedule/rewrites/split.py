@@ -8,7 +8,8 @@ from braze.passes.nest.nest import Node, reachable
 from braze.passes.schedule.part import Part
 from braze.passes.schedule.stage import Draft, Stage, Stages, each_whole, scratch
 
-# A sum is kept for the later stage if it has at most this many times the elements that it is made from.
+# A sum is kept for the later stage if it has at most this many times the elements that it is made from. Fusion
+# orders the larger ones, so this must be no less than `EXPANSION` in `fusion/storage.py`.
 MOST_KEPT = 2
 
 
