@@ -246,9 +246,10 @@ def test_a_gradient_that_the_user_changed_is_not_taken_from_the_result(device):
 
 @pytest.mark.sweep
 @pytest.mark.usefixtures("each_target")
-def test_huge_scores_in_f32_have_the_same_bits_in_every_kernel(device):
+@pytest.mark.parametrize("after", [lambda p: p, torch.nan_to_num], ids=["plain", "cleared"])
+def test_huge_scores_in_f32_have_the_same_bits_in_every_kernel(after, device):
     q, k, v = qkv(device, dtype=torch.float32)
-    f = compile_afresh(lambda q, k, v: (q @ k.mT).softmax(-1) @ v, products="fused")
+    f = compile_afresh(lambda q, k, v: after((q @ k.mT).softmax(-1)) @ v, products="fused")
     with braze.explain() as report:
         out, _, _, grad_v = results(f, [q * 1e4, k * 1e4, v], trains=True)
     chosen = F.one_hot((q.double() @ k.double().mT).argmax(-1), LENGTH).float()

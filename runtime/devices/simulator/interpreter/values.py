@@ -238,7 +238,14 @@ def _dot(op: TtirOp) -> Function:
             sums = sums + (a[:, :, at : at + 16] @ b[:, at : at + 16]).astype(DTYPES[total.element])
         return sums
 
-    return multiply
+    def in_turn(a: Array, b: Array, sums: Array) -> Array:
+        """Full f32 has no tensor cores, and is a chain of fused multiply-adds. A double holds each product."""
+        a, b = matrix(a, left.shape), matrix(b, right.shape)
+        for at in range(left.shape[1]):
+            sums = (a[:, :, at, None] * b[:, None, at] + sums).astype(np.float32)
+        return sums
+
+    return in_turn if left.element == "f32" and not cut else multiply
 
 
 def _add_pointer(op: TtirOp) -> Function:
