@@ -1,5 +1,6 @@
 """Activations and their derivatives. They are inexact in eager too, so they use a quick exponential and reciprocal."""
 
+import functools
 import math
 from typing import Any
 
@@ -7,12 +8,14 @@ from braze.dialects.types import DType
 from braze.frontend.importer.builder import Builder, Tensor
 from braze.frontend.importer.promotion import elementwise
 from braze.frontend.importer.registry import rule
-from braze.frontend.importer.rules.pointwise import bounded, clamp, multiply_add
+from braze.frontend.importer.rules.pointwise import bounded, clamp, is_number, multiply_add
 from braze.frontend.importer.rules.views import concatenate, narrow
 
 # The tanh form of GELU is x * sigmoid(x * (LINEAR + CUBIC * x*x)).
 GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 GELU_CUBIC = GELU_LINEAR * 0.044715
+# log(erfc(t / sqrt(2))) / t, from the highest power. The Gaussian's integral is then within 2e-7, and falls to 0.
+LOG_TAIL = (-3.0209e-7, 5.6303934e-6, -1.8849596e-5, -3.722843e-4, 5.2602706e-3, -3.662968e-2, -0.31822687, -0.79789215)
 # Even for f64, eager takes 1/6 in f32 for the gradient of hardsigmoid, and on a GPU for hardsigmoid and hardswish too.
 SINGLE_SIXTH = 0.1666666716337204
 
@@ -40,10 +43,18 @@ def _silu_backward(grad: Tensor, x: Tensor) -> Tensor:
     return grad * gate * multiply_add(x, 1 - gate, 1)
 
 
+def _quick_erf(x: Tensor) -> Tensor:
+    """Of `x / sqrt(2)`, in under half the instructions. Its error is absolute, which is all that `1 + erf` keeps."""
+    t, (first, second, *others) = abs(x), LOG_TAIL
+    slope = functools.reduce(lambda total, c: multiply_add(total, t, c), others, multiply_add(t, first, second))
+    tail = quick_exp(slope * t)
+    return (x < 0).where(tail - 1, 1 - tail)
+
+
 def _gelu_gate(x: Tensor, approximate: str) -> Tensor:
     if approximate == "tanh":
         return _sigmoid_of_negated(x * multiply_add(x * x, -GELU_CUBIC, -GELU_LINEAR))
-    return multiply_add((x * math.sqrt(0.5)).apply("erf"), 0.5, 0.5)
+    return multiply_add(_quick_erf(x) if x.dtype.bits == 16 else (x * math.sqrt(0.5)).apply("erf"), 0.5, 0.5)
 
 
 @elementwise("gelu")
@@ -76,6 +87,8 @@ def _elu_backward(
 
 @elementwise("softplus")
 def _softplus(x: Tensor, beta: Any = 1, threshold: Any = 20) -> Tensor:
+    if is_number(beta, 1):
+        return (x > threshold).where(x, quick_exp(x).apply("log1p"))
     return (x * beta > threshold).where(x, quick_exp(x * beta).apply("log1p") / beta)
 
 

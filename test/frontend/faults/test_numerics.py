@@ -1,5 +1,6 @@
 """Floats: special values, narrow types and statistics."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 from cases import INF, NAN, case, refused, tiled
@@ -251,3 +252,14 @@ def test_the_far_tail_of_tanh_gelu(device):
     want = wide * (2 * (2 / torch.pi) ** 0.5 * (wide + 0.044715 * wide**3)).sigmoid()
     got = compile_afresh(lambda x: F.gelu(x, approximate="tanh"))(x)
     torch.testing.assert_close(got, want.float(), rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_gelu_of_every_16_bit_value(dtype, device):
+    x = torch.arange(-(1 << 15), 1 << 15, device=device).short().view(dtype)
+    x = x[x.isfinite()]
+    got, exact = compile_afresh(F.gelu)(x).double(), (x.double() / 2) * torch.erfc(x.double() * -(0.5**0.5))
+    info = torch.finfo(dtype)
+    # Half a step of the type, and what `1 + erf` loses in f32.
+    allowed = exact.abs().clamp(min=info.tiny) * info.eps / 2 + x.double().abs().clamp(max=6) * 2.5e-7
+    assert ((got - exact).abs() <= allowed).all()
