@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from braze.dialects.target import Gpu
-from braze.runtime.compat import descriptors, versions
+from braze.runtime.compat import descriptors, mirror, versions
 
 # With FP fusion a multiply, a rounding and an add become one FMA, and with FTZ libdevice flushes denormals. A loop that
 # should be pipelined names its own stages.
@@ -71,8 +71,8 @@ def _build() -> list[tuple[str, int]]:
 
 @functools.cache
 def _rewrites() -> str:
-    """The source of what changes Triton's PTX."""
-    return Path(descriptors.__file__).read_text(encoding="utf-8")
+    """The source of what changes the TTIR on its way in, and the PTX on its way out."""
+    return "".join(Path(path).read_text(encoding="utf-8") for path in (mirror.__file__, descriptors.__file__))
 
 
 def _is_steered() -> bool:
@@ -134,7 +134,7 @@ def compile_ttir(ttir: str, warps: int, capability: int) -> Binary:
     options = {"num_warps": warps, "ptx_options": triton.knobs.nvidia.ptxas_options, **OPTIONS}
     with tempfile.TemporaryDirectory(prefix="braze-") as folder:
         path = Path(folder) / "kernel.ttir"
-        path.write_text(ttir, encoding="utf-8")
+        path.write_text(mirror.mirrored(ttir) if _installed()[1].startswith("3.6.") else ttir, encoding="utf-8")
         try:
             _compiling.folder = folder
             compiled = triton.compile(str(path), target=target, options=options)

@@ -17,7 +17,6 @@ from braze.passes.lower.common.tiles import Tile, i32, spelled
 from braze.passes.lower.ttir.arithmetic import GpuArithmetic
 from braze.passes.lower.ttir.indices import Indices, alignment
 from braze.passes.lower.ttir.overlap import EarlyPartLowering
-from braze.passes.lower.ttir.packed import widen_bytes
 from braze.passes.lower.ttir.part import PartLowering, conditional
 from braze.passes.lower.ttir.tiles import Tiles, pointer
 from braze.passes.scopes import without_dead
@@ -56,7 +55,7 @@ class _Lowering:
             given = parts[0], parameters | {PROGRAM: program}, self._facts(), self.index, warps, self.target
             if self.waits:
                 return EarlyPartLowering(*given).lower_early(self.early, self.misaligned)
-            return widen_bytes(PartLowering(*given).lower())
+            return PartLowering(*given).lower()
         tiles = Tiles({}, [])
         ops = GpuArithmetic(tiles)
         low, high = parts[: len(parts) // 2], parts[len(parts) // 2 :]

@@ -20,35 +20,12 @@ THROUGH_BF16 = (
     "{ .reg .b32 t, u; cvt.rn.bf16x2.f32 t, $3, $2; shl.b32 u, t, 16; mov.b32 $0, u; and.b32 u, t, 0xFFFF0000; "
     "mov.b32 $1, u; }"
 )
-LEAST_SHARED = 64
-# Four quotients, from dividends ($4..), divisors ($8..) and their reciprocals ($12..). One step of correction by the
-# exact remainder rounds correctly unless something underflows or is not finite. Then a quotient is tiny (under 2^-60)
-# or NaN, and is divided in the ordinary way. That is slowest for a dividend of zero, which needs only the product.
-_QUICK_QUOTIENTS = [
-    *(
-        f"mul.rn.f32 ${at}, ${at + 4}, ${at + 12}; neg.f32 t, ${at + 8}; fma.rn.f32 t, ${at}, t, ${at + 4}; "
-        f"fma.rn.f32 ${at}, t, ${at + 12}, ${at}; abs.f32 t, ${at}; "
-        + ("setp.ge.and.f32 quick, t, 0f21800000, quick;" if at else "setp.ge.f32 quick, t, 0f21800000;")
-        for at in range(4)
-    ),
-    "@quick bra DONE;",
-]
-_DIVISIONS = [f"div.rn.f32 ${at}, ${at + 4}, ${at + 8};" for at in range(4)]
-_UNLESS_ZERO = [
-    f"setp.eq.f32 zero, ${at + 4}, 0f00000000; setp.num.and.f32 zero, ${at + 12}, ${at + 12}, zero; "
-    f"abs.f32 t, ${at}; setp.ge.or.f32 quick, t, 0f21800000, zero; "
-    f"@zero mul.rn.f32 ${at}, ${at + 4}, ${at + 12}; @!quick {division}"
-    for at, division in enumerate(_DIVISIONS)
-]
-SHARED_DIVISION = " ".join(["{ .reg .pred quick, zero; .reg .f32 t;", *_QUICK_QUOTIENTS, *_UNLESS_ZERO, "DONE: }"])
-# The same quotients, as the files of release 0.1.0 spell them. The simulator must still know this text.
-STORED_DIVISION = " ".join(["{ .reg .pred quick; .reg .f32 t;", *_QUICK_QUOTIENTS, *_DIVISIONS, "DONE: }"])
 
 
 class GpuArithmetic(EagerArithmetic):
     """`converts_fp8` says that the GPU has instructions for 8-bit floats. Triton's substitutes for them are wrong.
 
-    `in_pairs` is for a kernel that is bound by arithmetic: it works on two 16-bit floats at once wherever it can.
+    `in_pairs` says that it has instructions for two bf16s at once.
     """
 
     tiles: Tiles
@@ -64,8 +41,6 @@ class GpuArithmetic(EagerArithmetic):
                 return each("arith.maximumf" if op == "max" else "arith.minimumf", *args)
             case "neg", _:
                 return self.apply("sub", self.constant(-0.0, dtype), *args)
-            case "div", DType.F32 if self._shares_divisor(*args):
-                return self._divide_by_shared(*args)
             case "div", _:
                 return each("tt.precise_divf" if dtype is DType.F32 else "arith.divf", *args)
             case "sqrt", DType.F32:
@@ -96,28 +71,14 @@ class GpuArithmetic(EagerArithmetic):
         sign = self.apply("xor", a, b) if op == "truncdiv" else a
         return self.apply("select", self.apply("lt", sign, self.constant(0, a.dtype)), self.apply("neg", size), size)
 
-    def _shares_divisor(self, a: Tile, b: Tile) -> bool:
-        """Whether each thread divides several neighbouring elements by one value."""
-        fastest = max(a.lanes, key=self.tiles.order.index, default=None)
-        return fastest is not None and fastest not in b.lanes and self.tiles.sizes[fastest] >= LEAST_SHARED
-
-    def _divide_by_shared(self, a: Tile, b: Tile) -> Tile:
-        """The correctly rounded quotient in a third of the instructions, where one divisor serves many elements."""
-        size = self.apply("abs", b)
-        low, high = (self.constant(2.0**power, DType.F32) for power in (-40, 100))
-        ordinary = self.apply("and", self.apply("ge", size, low), self.apply("le", size, high))
-        inverse = self.tiles.each("tt.precise_divf", self.constant(1, DType.F32), b)
-        inverse = self.apply("select", ordinary, inverse, self.constant(math.nan, DType.F32))
-        return self._assembly(SHARED_DIVISION, ",".join(["=&f"] * 4 + ["f"] * 12), 4, a, b, inverse)
-
     def to_tf32(self, tile: Tile) -> Tile:
         """Tensor cores would cut the last bits off, where the library rounds them."""
-        return self._assembly(TO_TF32, "=f,f", 1, tile)
+        return self.assembly(TO_TF32, "=f,f", 1, tile)
 
     def _instruction(self, name: str, tile: Tile) -> Tile:
-        return self._assembly(f"{name} $0, $1;", "=f,f", 1, tile)
+        return self.assembly(f"{name} $0, $1;", "=f,f", 1, tile)
 
-    def _assembly(self, text: str, constraints: str, elements: int, *tiles: Tile) -> Tile:
+    def assembly(self, text: str, constraints: str, elements: int, *tiles: Tile) -> Tile:
         attrs = {"asm_string": text, "constraints": constraints, "pure": True, "packed_element": i32(elements)}
         return self.tiles.each("tt.elementwise_inline_asm", *tiles, to=DType.F32, **attrs)
 
@@ -142,7 +103,7 @@ class GpuArithmetic(EagerArithmetic):
         if self.in_pairs and tile.dtype is DType.BF16 and tile.lanes and op and op.name == "arith.truncf":
             # LLVM would round one value at a time, with an instruction that runs at an eighth of the usual rate.
             unrounded = Tile(op.operands[0], tile.lanes, "f32", DType.F32)
-            return self.convert(self._assembly(THROUGH_BF16, "=f,=f,f,f", 2, unrounded), to)
+            return self.convert(self.assembly(THROUGH_BF16, "=f,=f,f,f", 2, unrounded), to)
         return self.convert(self.tiles.each("arith.extf", tile, to=DType.F32), to)
 
     def disguised(self, tile: Tile) -> Tile:

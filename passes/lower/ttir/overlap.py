@@ -12,9 +12,8 @@ from braze.dialects.mlir.lowered import ALIGNMENT, PREFETCH, START_NEXT, WAIT
 from braze.dialects.ops.loop import PROGRAM
 from braze.dialects.types import DType
 from braze.passes.lower.common.tiles import Tile, i32
-from braze.passes.lower.ttir.packed import widen_bytes, widen_in_pairs
+from braze.passes.lower.ttir.packed import widen_in_pairs
 from braze.passes.lower.ttir.part import PartLowering
-from braze.passes.scopes import without_dead
 
 # What a thread holds in registers while it waits.
 HELD_BYTES = 256
@@ -41,7 +40,7 @@ class EarlyPartLowering(PartLowering):
         self._assembly(WAIT)
         self._assembly(START_NEXT)
         self._block([op for op in ops if op not in first])
-        lowered = widen_bytes(without_dead(self._tiles.scopes.open[0].ops))
+        lowered = self._finished()
         if any(self._points(load.attrs["index"]) >= 2 * self._threads for load in first):
             widen_in_pairs(lowered)
         return _asserting_last(lowered)

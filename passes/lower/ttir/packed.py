@@ -1,11 +1,11 @@
-"""Arithmetic on several narrow values in one register, for the kernels of products. Each result is exact.
+"""Arithmetic on several narrow values in one register. Each result is exact.
 
-A weight is used once, so what it takes to convert it decides whether a product keeps up with memory. The converting
-instructions run at an eighth of the others' rate.
+The converting instructions run at an eighth of the others' rate, so they can decide whether a kernel keeps up with
+memory: one that rounds at every step, or a product that uses each weight once.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from braze.dialects.graph import Op, Value, walk
@@ -84,19 +84,27 @@ def from_bytes(ops: GpuArithmetic, convert: Op, values: Mapping[Value, Tile]) ->
     return ops.tiles.each("tt.elementwise_inline_asm", values[source], to=field.to, **attrs)
 
 
+def is_on_halves(op: Op) -> bool:
+    """Whether its result is a 16-bit float, and its operands are values of that type."""
+    dtype = op.result.dtype
+    return dtype in _HALVES and all(x.dtype is dtype or _number(x) in range(-256, 257) for x in op.operands)
+
+
 def in_pairs(ops: GpuArithmetic, op: Op, values: Mapping[Value, Tile]) -> Tile | None:
     """These ops on 16-bit floats round as they would through f32, and two take one instruction."""
-    dtype = op.result.dtype
-    exact = (value.dtype is dtype or _number(value) in range(-256, 257) for value in op.operands)
-    if op.name not in _PAIRED or dtype not in _HALVES or not all(exact):
+    if op.name not in _PAIRED or not is_on_halves(op):
         return None
-    return ops.tiles.each(_PAIRED[op.name], *(ops.convert(values[value], dtype) for value in op.operands))
+    return ops.tiles.each(_PAIRED[op.name], *(ops.convert(values[value], op.result.dtype) for value in op.operands))
 
 
-def widen_in_pairs(ops: list[Op]) -> None:
-    """From bf16 to f32. Triton would take each register apart as soon as it is loaded, and hold both halves."""
-    for op in ops:
-        if op.name == "arith.extf" and [str(v.type)[-5:] for v in (*op.operands, op.result)] == ["bf16>", "xf32>"]:
+def widen_in_pairs(ops: Iterable[Op], least: int = 1) -> None:
+    """From bf16 to f32, in tiles of at least so many elements.
+
+    Triton would take each register apart as soon as it is loaded, hold both halves, and spend three instructions.
+    """
+    for op in (op for op in ops if op.name == "arith.extf" and str(op.operands[0].type).endswith("bf16>")):
+        *sizes, element = str(op.result.type).removeprefix("tensor<").split("x")
+        if element == "f32>" and math.prod(map(int, sizes)) >= least:
             op.name = "tt.elementwise_inline_asm"
             op.attrs = {"asm_string": WIDEN_PAIR, "constraints": "=r,=r,r", "pure": True, "packed_element": i32(2)}
 

@@ -13,7 +13,7 @@ from braze.dialects.ops.loop import PROGRAM, most_trips
 from braze.dialects.target import Gpu, Target
 from braze.dialects.types import DType
 from braze.passes.lower.common.tiles import Tile, i32, spelled
-from braze.passes.lower.ttir import across, packed
+from braze.passes.lower.ttir import across, division, packed
 from braze.passes.lower.ttir.arithmetic import GpuArithmetic
 from braze.passes.lower.ttir.indices import Indices
 from braze.passes.lower.ttir.tiles import Remake, Tiles, stored
@@ -25,6 +25,10 @@ ATOMICS = {"sum": ATOMIC_ADD, "max": 6, "min": 7}
 RELAXED, ACQUIRE_RELEASE = 1, 4
 DEVICE_SCOPE = 1
 BYPASS_L1 = 3
+# Marks an access whose addresses jump along two of its axes or more.
+STRIDED = "braze.strided"
+# From this many elements for each thread, or so many neighbours with one divisor, f32 is divided four at a time.
+LEAST_DIVIDED, LEAST_SHARED = 4, 64
 
 
 class PartLowering:
@@ -35,11 +39,8 @@ class PartLowering:
     ) -> None:
         self._part, self._threads = part, 32 * warps
         self._tiles = tiles = Tiles(part.attrs["lanes"], part.attrs["order"])
-        self._packs = isinstance(target, Gpu) and target.capability >= 80
-        multiplies = any(op.name == "loop.contract" for op in walk(part.regions[0].ops))
-        self._ops = ops = GpuArithmetic(
-            tiles, isinstance(target, Gpu) and target.converts_fp8, self._packs and multiplies
-        )
+        in_pairs = isinstance(target, Gpu) and target.capability >= 80
+        self._ops = ops = GpuArithmetic(tiles, isinstance(target, Gpu) and target.converts_fp8, in_pairs)
         self._values = {key: tile for key, tile in parameters.items() if isinstance(key, Value)}
         # A number comes as an f64 or an i64.
         self._values |= {v: ops.convert(tile, v.dtype) for v, tile in self._values.items() if isinstance(v.type, DType)}
@@ -52,6 +53,7 @@ class PartLowering:
         self._rules: dict[str, Callable[[Op], Tile | None]] = {
             "braze.constant": lambda op: ops.constant(op.attrs["value"], op.result.dtype),
             "braze.convert": self._convert,
+            "braze.div": self._divide,
             "braze.bitcast": lambda op: ops.bitcast(self._values[op.operands[0]], op.result.dtype),
             "loop.index": lambda op: self._indices.value(op.attrs["value"]),
             "loop.test": lambda op: self._mask(op) or ops.constant(1, DType.BOOL),
@@ -69,7 +71,13 @@ class PartLowering:
 
     def lower(self) -> list[Op]:
         self._block(self._part.regions[0].ops)
-        return without_dead(self._tiles.scopes.open[0].ops)
+        return self._finished()
+
+    def _finished(self) -> list[Op]:
+        ops = packed.widen_bytes(without_dead(self._tiles.scopes.open[0].ops))
+        if not any(op.name == "tt.dot" for op in walk(ops)):
+            packed.widen_in_pairs(walk(ops), 2 * self._threads)
+        return ops
 
     def _block(self, ops: list[Op]) -> None:
         for reducing, run in itertools.groupby(ops, key=lambda op: op.name == "loop.reduce"):
@@ -88,8 +96,18 @@ class PartLowering:
             return self._ops.divide(name, *tiles)
         return self._ops.apply(name, *tiles)
 
+    def _divide(self, op: Op) -> Tile:
+        ops, sizes, dtype = self._ops, self._tiles.sizes, op.result.dtype
+        a, b = (ops.convert(self._values[value], value.dtype.wide) for value in op.operands)
+        if packed.is_on_halves(op):
+            return (division.of_bf16 if dtype is DType.BF16 else division.of_f16)(ops, a, b)
+        lanes = self._tiles.axes(a.lanes | b.lanes)
+        many = math.prod(sizes[lane] for lane in lanes) >= LEAST_DIVIDED * self._threads
+        shared = any(lane not in b.lanes and sizes[lane] >= LEAST_SHARED for lane in lanes[-1:])
+        return division.of_f32(ops, a, b) if b.dtype is DType.F32 and (many or shared) else ops.apply("div", a, b)
+
     def _convert(self, op: Op) -> Tile:
-        return (self._packs and packed.from_bytes(self._ops, op, self._values)) or self._values[op.operands[0]]
+        return (self._ops.in_pairs and packed.from_bytes(self._ops, op, self._values)) or self._values[op.operands[0]]
 
     def _is_natural(self, op: Op | None) -> bool:
         return op is not None and op.name == "loop.index" and self._indices.facts.nonnegative(op.attrs["value"])
@@ -103,11 +121,17 @@ class PartLowering:
     def _address(self, op: Op) -> Tile:
         return self._tiles.offset(self._values[op.operands[0]], self._indices.value(op.attrs["index"]))
 
+    def _marks(self, op: Op) -> dict[str, object]:
+        index = op.attrs["index"]
+        jumping = [lane for lane in self._indices.value(index).lanes if expr.factor_out(index, lane)[0] != 1]
+        return {STRIDED: None} if len(jumping) > 1 else {}
+
     def _load(self, op: Op, along: frozenset[str] = frozenset()) -> Tile:
         dtype, mask = stored(op.result.dtype), self._mask(op)
         zeros = self._ops.constant(0, dtype) if mask and op.attrs.get("zeros") else None
         operands, lanes = self._tiles.aligned([self._address(op), *filter(None, [mask, zeros])], along)
-        attrs = {"operandSegmentSizes": Raw(f"array<i32: 1, {int(bool(mask))}, {int(bool(zeros))}>")}
+        attrs = self._marks(op)
+        attrs["operandSegmentSizes"] = Raw(f"array<i32: 1, {int(bool(mask))}, {int(bool(zeros))}>")
         source = op.operands[0].op
         if source is not None and source.name == "loop.scratch" and self._tiles.scopes.depth([]):
             # Other processors wrote this during the launch, and their writes do not reach this one's L1.
@@ -125,14 +149,15 @@ class PartLowering:
         value, mask = self._values[op.operands[1]], self._mask(op)
         tiles = [self._address(op), self._ops.convert(value, stored(value.dtype)), *filter(None, [mask])]
         operands, _ = self._tiles.aligned(tiles, op.attrs.get("axes", ()))
+        marks = self._marks(op)
         if kind := op.attrs.get("combine"):
-            self._atomic(operands, ATOMIC_FLOAT_ADD if value.dtype.is_float else ATOMICS[kind], RELAXED)
+            self._atomic(operands, ATOMIC_FLOAT_ADD if value.dtype.is_float else ATOMICS[kind], RELAXED, **marks)
         else:
             # Indices that are data may repeat, and then any of the writes may win.
-            self._effect("tt.store", operands, **({"braze.unordered": None} if op.operands[2:] else {}))
+            self._effect("tt.store", operands, **marks, **({"braze.unordered": None} if op.operands[2:] else {}))
 
-    def _atomic(self, operands: list[Value], kind: int, order: int) -> Value:
-        attrs = {"atomic_rmw_op": i32(kind), "sem": i32(order), "scope": i32(DEVICE_SCOPE)}
+    def _atomic(self, operands: list[Value], kind: int, order: int, **marks: object) -> Value:
+        attrs = {"atomic_rmw_op": i32(kind), "sem": i32(order), "scope": i32(DEVICE_SCOPE), **marks}
         return self._tiles.scopes.add(Op("tt.atomic_rmw", operands, [operands[1].type], attrs)).result
 
     def _check(self, op: Op) -> Tile:
@@ -178,7 +203,7 @@ class PartLowering:
     def _contract(self, op: Op) -> Tile:
         left, right, total = (self._values[value] for value in op.operands)
         # TF32 came with the GPUs that work on pairs of bf16.
-        if tf32 := self._packs and op.attrs.get("tf32", False):
+        if tf32 := self._ops.in_pairs and op.attrs.get("tf32", False):
             left, right = map(self._ops.to_tf32, (left, right))
         (rows, columns), (depth,) = op.attrs["lanes"], op.attrs["axes"]
         return across.contract(self._tiles, left, right, total, rows, columns, depth, tf32)

@@ -116,24 +116,6 @@ def test_one_graph_serves_every_size_and_offset(device):
     assert len(report.graphs) == 1
 
 
-@pytest.mark.parametrize("exponents", ["ordinary", "any"])
-def test_division_by_a_row_value_is_exact(exponents, device):
-    rows = 16384 if device == "cuda" else 128
-
-    def floats(*shape):
-        bits = torch.randint(-(1 << 31), 1 << 31, shape, device=device).int()
-        # Mantissas of nearly all ones or zeros are the hardest to round.
-        bits[::3] |= 0x7FFFF0
-        bits[1::7] &= ~0x7FFFF0
-        return (bits & ~(0x7C << 24) | 0x3C << 24 if exponents == "ordinary" else bits).view(torch.float32)
-
-    x, y = floats(4096, rows).t().contiguous(), floats(rows, 1)
-    x[:, :4] = y[:4, 0] = torch.tensor([0.0, -0.0, float("inf"), float("nan")], device=device)
-    got, want = compile_afresh(torch.div)(x, y), x / y
-    assert torch.equal(got.isnan(), want.isnan())
-    assert torch.equal(got.nan_to_num(1).view(torch.int32), want.nan_to_num(1).view(torch.int32))
-
-
 def test_halves_of_a_row_are_computed_once(device):
     def f(x, w, cos):
         a, b = rms_norm(x, w).chunk(2, dim=-1)

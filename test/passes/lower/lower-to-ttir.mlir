@@ -6,11 +6,8 @@
 // Each op rounds, and none is contracted.
 // CHECK-LABEL: func.func @rounding
 // CHECK: "tt.func"
-// CHECK: arith.mulf {{.*}}xf32>
-// CHECK-NEXT: arith.truncf
-// CHECK-NEXT: arith.extf
-// CHECK-NEXT: arith.addf
-// CHECK-NEXT: arith.truncf
+// CHECK: arith.mulf {{.*}}xbf16>
+// CHECK-NEXT: arith.addf {{.*}}xbf16>
 !t = tensor<4096xbf16>
 func.func @rounding(%x: !t, %y: !t) -> !t {
   %p = "braze.mul"(%x, %y) : (!t, !t) -> !t
@@ -23,7 +20,7 @@ func.func @rounding(%x: !t, %y: !t) -> !t {
 // A user's division is exact, and booleans are stored as bytes.
 // CHECK-LABEL: func.func @exact
 // CHECK: !tt.ptr<i8>
-// CHECK: "tt.precise_divf"
+// CHECK: div.rn.f32
 // CHECK: arith.extui {{.*}}xi8>
 !t = tensor<4096xf32>
 func.func @exact(%x: !t, %y: !t) -> tensor<4096xi1> {

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from braze.passes.lower.ttir.arithmetic import SHARED_DIVISION, STORED_DIVISION, TO_TF32
+from braze.passes.lower.ttir.arithmetic import TO_TF32
+from braze.passes.lower.ttir.division import SHARED_DIVISION, STORED_DIVISION
 from braze.runtime.devices.simulator.formats import UNSIGNED, Array, round_to_odd
 
 Function = Callable[..., Any]

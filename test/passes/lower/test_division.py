@@ -1,0 +1,47 @@
+"""Quotients have eager's bits, whichever instructions make them."""
+
+import pytest
+import torch
+from support import compile_afresh
+
+SPECIAL = [0.0, -0.0, float("inf"), float("nan")]
+
+
+def assert_same_bits(got, want):
+    assert torch.equal(got.isnan(), want.isnan())
+    assert torch.equal(got.nan_to_num(1).view(torch.uint8), want.nan_to_num(1).view(torch.uint8))
+
+
+@pytest.mark.parametrize("divisors", ["rows", "columns", "each"])
+@pytest.mark.parametrize("exponents", ["ordinary", "any"])
+def test_f32(exponents, divisors, device):
+    rows = 16384 if device == "cuda" else 128
+
+    def floats(*shape):
+        bits = torch.randint(-(1 << 31), 1 << 31, shape, device=device).int()
+        # Mantissas of nearly all ones or zeros are the hardest to round.
+        bits.view(-1)[::3] |= 0x7FFFF0
+        bits.view(-1)[1::7] &= ~0x7FFFF0
+        return (bits & ~(0x7C << 24) | 0x3C << 24 if exponents == "ordinary" else bits).view(torch.float32)
+
+    x, y = floats(rows, 4096), floats(*{"rows": (rows, 1), "columns": (4096,), "each": (rows, 4096)}[divisors])
+    x[:, :4] = x[:4].T[:] = y.view(-1)[:4] = torch.tensor(SPECIAL, device=device)
+    assert_same_bits(compile_afresh(torch.div)(x, y), x / y)
+
+
+def test_f32_by_every_mantissa(device):
+    """A GPU takes them all, and the interpreter those next to a power of two."""
+    count = 1 << (23 if device == "cuda" else 16)
+    y = (torch.arange(-count // 2, count // 2, device=device).int() + 0x40000000).view(torch.float32)
+    x = torch.cat([torch.tensor([1, 2 - 2**-23, 1 + 2**-23]), 1 + torch.rand(5)]).to(device)[:, None]
+    assert_same_bits(compile_afresh(torch.div)(x, y), x / y)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_16_bits(dtype, device):
+    """A GPU takes every pair. The interpreter takes every dividend, with divisors from both ends of the range."""
+    every = torch.arange(-(1 << 15), 1 << 15, device=device).short().view(dtype)
+    info, divide = torch.finfo(dtype), compile_afresh(torch.div)
+    chosen = [*SPECIAL, 3, -6, 7.25, info.max, info.max / 3, info.tiny, info.tiny * 3 / 64, info.tiny * info.eps]
+    for y in every.view(-1, 1024, 1) if device == "cuda" else [torch.tensor(chosen).to(dtype)[:, None]]:
+        assert_same_bits(divide(every, y), every / y)
