@@ -159,7 +159,9 @@ class Merge:
     def total(self, kind: str, term: Callable[[Partial], Number]) -> Number:
         """The sum, product, maximum or minimum of a term for each part. A product joins a float sum unrounded."""
         total, across = None, self._across
-        for part in self.parts:
+        # Elements first, where order means nothing: two states then share their extreme.
+        any_order = kind in ("max", "min") and not across
+        for part in sorted(self.parts, key=lambda part: any_order and not part.is_element):
             if part.is_reduced and across:
                 total, across = across(kind, total), None
             new = term(part)

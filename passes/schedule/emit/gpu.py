@@ -18,6 +18,19 @@ from braze.passes.schedule.ranges import ranges_of
 SLOW_AT_ZERO = ("div", "sqrt")
 
 
+def _zero_padded(choice: Node, test: Value, chosen: Value, otherwise: Value) -> Op | None:
+    """A choice between a masked load and zero, as that load alone."""
+    if not (test.op and chosen.op and otherwise.op and chosen.dtype is choice.dtype):
+        return None
+    names = tuple(op.name for op in (test.op, chosen.op, otherwise.op))
+    if names != ("loop.test", "loop.load", "braze.constant") or repr(otherwise.op.attrs["value"]) not in ("0", "0.0"):
+        return None
+    # Any further term of the load's mask must only mark the end of an axis.
+    if choice.args[0].mask != choice.args[1].mask or not set(test.op.attrs["mask"]) <= set(chosen.op.attrs["mask"]):
+        return None
+    return Op("loop.load", chosen.op.operands, [chosen.type], chosen.op.attrs | {"zeros": True}, chosen.op.loc)
+
+
 class GpuLinearizer(Linearizer):
     def walk(self, axes: Sequence[str], start: States, stores: list[Node]) -> States:
         found, peel = super().walk(axes, start, stores), self.stage.plan.peel
@@ -83,7 +96,7 @@ class GpuLinearizer(Linearizer):
     def op_at(self, node: Node, point: Point, inputs: list[Value]) -> Op:
         if node.op in SLOW_AT_ZERO:
             inputs = [self._one_where_idle(value, arg, point) for value, arg in zip(inputs, node.args, strict=True)]
-        return super().op_at(node, point, inputs)
+        return (node.op == "select" and _zero_padded(node, *inputs)) or super().op_at(node, point, inputs)
 
     def _one_where_idle(self, value: Value, node: Node, point: Point) -> Value:
         inside = self.ops.test(self.mask(filter(self.grid.is_often_idle, node.free), point))

@@ -13,20 +13,30 @@ from braze.passes.schedule.gpu.pointwise import Pointwise
 from braze.passes.schedule.gpu.products import plan_products
 from braze.passes.schedule.gpu.rows import Rows
 from braze.passes.schedule.gpu.segments import Segmented
+from braze.passes.schedule.gpu.streaming import Streaming
 from braze.passes.schedule.gpu.vectors import MatrixVector
 from braze.passes.schedule.part import Part
 from braze.passes.schedule.plan import Plan, Tiling
 
 STREAMING = (Pointwise, Segmented, Downward, ColumnPartials, MatrixVector, Rows)
+# Of each thread, in a tile of partial results.
+FINISHING_LANES = 8
+
+
+def _kind(part: Part, may_split: bool) -> type[Streaming]:
+    # Without a split, too few threads would walk down the columns.
+    return next(kind for kind in STREAMING if (may_split or kind is not Downward) and kind.suits(part))
 
 
 def plan_streaming(part: Part, may_split: bool) -> Plan:
-    return next(kind for kind in STREAMING if kind.suits(part))(part, None, may_split).plan()
+    return _kind(part, may_split)(part, None, may_split).plan()
 
 
-def finishing_plan(part: Part, rows: Mapping[str, Tiling]) -> Plan:
-    """For one program of a launch whose rows are tiled already. It takes every other axis alone."""
-    return next(kind for kind in STREAMING if kind is not Downward and kind.suits(part))(part, rows, False).plan()
+def finishing_plan(part: Part, rows: Mapping[str, Tiling], warps: int) -> Plan:
+    """For one program of a launch whose rows are tiled already. Its warps take every other axis alone."""
+    planner = _kind(part, may_split=False)(part, rows, False)
+    planner.tile = max(planner.tile, 32 * warps * FINISHING_LANES)
+    return planner.plan()
 
 
 def offers(part: Part, may_split: bool) -> list[Plan]:

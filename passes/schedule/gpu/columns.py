@@ -12,6 +12,8 @@ from braze.passes.schedule.plan import power_above
 LEAST_DOWNWARD = 1 << 21
 DOWNWARD_THREADS = 128
 DOWNWARD_UNROLL = 8
+DOWNWARD_WAVES = 4
+DOWNWARD_RUN = 2048
 # A loop that carries column partials is short of registers: it takes this many rows a trip, and a thread needs about
 # this many registers for itself and for each tensor that it reads. `layer_norm_train` takes 12% longer with 1 row,
 # 24% with 4, and 41% with 64 registers.
@@ -21,7 +23,7 @@ REGISTER_FILE = 65536
 
 
 class Downward(Streaming):
-    """Columns alone, read once. Lanes in different warps would have to meet, so each thread walks down its own."""
+    """Columns alone, read once in a launch. Each thread walks far down its own before the lanes meet."""
 
     name = "downward"
 
@@ -30,7 +32,7 @@ class Downward(Streaming):
         if part.situation.constraints.strategy or part.scanned or len(part.leading) != 1:
             return False
         large = max(map(part.size, part.spaces)) >= LEAST_DOWNWARD
-        return part.leading <= part.rows and large and not reads_again(part)
+        return part.leading <= part.rows and large and (not reads_again(part) or bool(Rows(part, None, True).split))
 
     def resident_limit(self) -> int:
         return DOWNWARD_THREADS * self.part.vector
@@ -39,7 +41,14 @@ class Downward(Streaming):
         return self.resident_limit()
 
     def least(self, axis: str, run: int = LEAST_RUN) -> int:
-        return min(power_above(self.part.extents[axis]), self.tile) if axis in self.part.leading else 1
+        return (
+            min(power_above(self.part.extents[axis]), self.tile, DOWNWARD_RUN // self.itemsize)
+            if axis in self.part.leading
+            else 1
+        )
+
+    def row_room(self, axis: str, room: int) -> int:
+        return self.least(axis) if axis in self.part.leading else room
 
     def loop_lanes(self) -> int:
         return self.tile
@@ -48,7 +57,7 @@ class Downward(Streaming):
         return min(max(2, DOWNWARD_UNROLL // max(self.reads, 1)), ceil_divide(max(self.part.extents[axis], 1), tile))
 
     def waves(self, warps: int) -> int:
-        return min(4, 64 // warps)
+        return min(DOWNWARD_WAVES, 64 // warps)
 
 
 def _columns(part: Part) -> list[Node]:

@@ -21,6 +21,7 @@ LEAST_TILE = 256
 LOOP_UNROLL = 4
 # The most copies of the code that holding an axis may take, and the lanes beside it from which copies beat idle lanes.
 MOST_COPIES, AMPLE_LANES = 16, 1024
+MOST_HELD_COPIES = 16
 # Triton's time grows faster than the square of a kernel's loads and stores: one with 541 stores took five minutes.
 MOST_ACCESSES = 128
 # The longest row to keep in registers, if it is read once. Row sums take the same time with half or twice this.
@@ -215,7 +216,8 @@ class Streaming(abc.ABC):
         if axis in part.ordered & part.scanned:
             return Tiling(loop=True)
         if axis in part.held - part.cases:
-            return Tiling(power_above(extent))
+            # As a third axis of lanes, Triton would compute all that does not vary along it again in each thread.
+            return Tiling(1, extent) if extent <= MOST_HELD_COPIES else Tiling(power_above(extent))
         if axis in part.ordered | part.cases:
             short = part.is_static(axis) and 0 < extent <= MOST_COPIES
             return Tiling(1, extent) if short else self.ordered_loop(axis)
@@ -228,7 +230,9 @@ class Streaming(abc.ABC):
         if axis in self.rows:
             tile = forced or self._row_lanes(axis, max(self.least(axis), power_below(self._left_for(axis, beside))))
             whole = part.is_static(axis) and 0 < extent <= tile
-            return Tiling(tile, 1 if whole else self.row_copies(axis), programs=1 if whole else None)
+            return (
+                Tiling(tile) if whole else Tiling(tile, min(self.row_copies(axis), power_above(extent // tile)), None)
+            )
         lanes = 2 * self.tile if axis in part.scanned else self.loop_lanes()
         room = max(self.least(axis), power_below(lanes // beside))
         tile = forced or min(room, power_above(extent))
@@ -281,14 +285,15 @@ class Streaming(abc.ABC):
             wanted = max(1, wanted // max(blocks, 1))
 
     def _bound_copies(self, axes: list[str]) -> None:
-        """Give up the copies of one axis after another, for lanes or loop trips, until the code is small enough."""
+        """Give up copies of the axis that has the most, for lanes or loop trips, until the code is small enough."""
         part, tilings = self.part, self.tilings
-        for axis in sorted(axes, key=lambda axis: -tilings[axis].unroll):
+        while axes:
+            axis = max(axes, key=lambda axis: tilings[axis].unroll)
             copies = (math.prod(tilings[other].unroll for other in access.node.free) for access in part.accesses)
             if tilings[axis].unroll == 1 or sum(copies) <= MOST_ACCESSES:
                 return
             if not tilings[axis].resident:
-                tilings[axis] = replace(tilings[axis], unroll=1)
+                tilings[axis] = replace(tilings[axis], unroll=tilings[axis].unroll // 2)
             else:
                 tilings[axis] = Tiling(loop=True) if axis in part.ordered else Tiling(power_above(part.extents[axis]))
 

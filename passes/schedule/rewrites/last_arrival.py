@@ -29,7 +29,7 @@ def _finish(first: Stage, draft: Draft) -> Stage | None:
     held = (math.prod(rows[a].block if a in rows else rest.extents[a] for a in space) for space in rest.spaces)
     if max(held) > MOST_FINISHING:
         return None
-    plan = finishing_plan(rest, rows)
+    plan = finishing_plan(rest, rows, 0 if first.plan.cores else first.plan.warps)
     loaded = sum(elements(dict(plan.tilings), node.free) for node in rest.nodes if node.op == "load")
     crowds = loaded > MOST_LOADED * 32 * first.plan.warps and first.part.bytes >= LEAST_LONG_BYTES
     return None if crowds and not first.plan.cores else corrected(Stage(rest, plan))

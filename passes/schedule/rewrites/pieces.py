@@ -18,6 +18,8 @@ from braze.passes.schedule.stage import MOST_ROUNDS, Draft
 LEAST_PIECE = 16
 # From this length, a flat tensor is taken as whole vectors and a short tail.
 LEAST_TAILED = 1 << 16
+# A store with this many times fewer elements than its neighbours gets programs of its own.
+LEAST_RATIO = 256
 
 
 def pieces(draft: Draft) -> list[Part]:
@@ -65,19 +67,24 @@ def _by_cases(nest: Nest, stores: list[Node]) -> Nest:
     return reindexed(nest, stores, index)
 
 
+def _is_minor(part: Part, store: Node) -> bool:
+    """Whether it lacks the axis that would run flat, or is a far smaller store along that axis."""
+    if not part.order or part.order[0] not in store.free:
+        return not part.aligned and len(part.leading) == 1
+    return part.size(store.free) * LEAST_RATIO <= max(map(part.size, part.spaces))
+
+
 def _vectorized(nest: Nest, situation: Situation) -> list[Part]:
     """Pointwise work on rows of odd length runs flat, as whole vectors and then a tail."""
     part = Part(nest, nest.stores, situation)
     if part.accumulations or situation.constraints.tiles:
         return [part]
-    if part.aligned or len(part.leading) != 1:
-        return [part]
-    # Stores of a norm's statistics, say, would keep the large one beside them from running flat.
-    small = [store for store in nest.stores if part.order[0] not in store.free]
+    # Stores of a norm's statistics, say, would keep the large one beside them from having every axis as rows.
+    small = [store for store in nest.stores if _is_minor(part, store)]
     if isinstance(situation.target, Gpu) and 0 < len(small) < len(nest.stores):
         groups = small, [store for store in nest.stores if store not in small]
         return [piece for group in groups for piece in _vectorized(normalized(_apart(nest, group)), situation)]
-    if part.rows != set(part.order):
+    if part.aligned or len(part.leading) != 1 or part.rows != set(part.order):
         return [part]
     inner, extent = part.order[0], nest.axes[part.order[0]]
     if len(part.order) == 1:
@@ -89,7 +96,7 @@ def _vectorized(nest: Nest, situation: Situation) -> list[Part]:
         return [Part(own, own.stores, situation) for own in (whole, tail)]
     outer = part.order[1]
     strides = [[expr.factor_out(access.node.index, axis)[0] for axis in (inner, outer)] for access in part.heavy]
-    if not extent or any(pair != [1, extent] for pair in strides):
+    if situation.divides(part.vector, extent, nest) or any(pair != [1, extent] for pair in strides):
         return [part]
     flat = Nest(nest.symbols)
     names: dict[str, Size] = {name: flat.axis(nest.axes[name]) for name in part.order[2:]}

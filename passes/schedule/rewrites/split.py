@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 from braze.dialects.algebra import expr
 from braze.dialects.reducers import Merge, Number, Partial
+from braze.dialects.target import Gpu
 from braze.passes.nest.nest import Node, reachable
 from braze.passes.schedule.part import Part
 from braze.passes.schedule.stage import Draft, Stage, Stages, each_whole, scratch
@@ -73,6 +74,29 @@ def _cut(part: Part, blocks: dict[str, str]) -> tuple[list[Node], list[Node]]:
     return [*(store for store in stores if store not in waiting), *now], nest.copy(later, given=given)
 
 
+def _merged_once(part: Part, blocks: dict[str, str], later: list[Node]) -> list[list[Node]]:
+    """The later stores, after a stage for what they need of each column. Or else every program would merge those."""
+    nest, nodes = part.nest, reachable(later)
+    merged: set[Node] = set()
+    for node in nodes:
+        is_merge = node.op == "reduce" and not set(node.axes).isdisjoint(blocks.values())
+        is_narrow = blocks.keys().isdisjoint(node.free.union(node.axes))
+        if is_narrow and (is_merge or not merged.isdisjoint(node.inputs)):
+            merged.add(node)
+    # What waits for a second reduction over the long axes is left to the next cut.
+    merged = {node for node in merged if all(blocks.keys().isdisjoint(source.axes) for source in reachable([node]))}
+    handed = list(dict.fromkeys(s for node in nodes if node not in merged for s in node.inputs if s in merged))
+    if not (isinstance(part.situation.target, Gpu) and any(part.order[0] in node.free for node in handed)):
+        return [later]
+    first, given = [store for store in later if store in merged], {}
+    for node in handed:
+        nest.loc = node.loc
+        buffer, index = scratch(nest, [axis for axis in part.order[::-1] if axis in node.free], node.dtype)
+        first.append(nest.store(buffer, index, node))
+        given[node] = nest.load(buffer, index)
+    return [first, nest.copy([store for store in later if store not in merged], given=given)]
+
+
 @each_whole
 def split_reductions(stage: Stage) -> Stages:
     if not stage.uncut or stage.part.scanned.intersection(stage.uncut):
@@ -80,7 +104,9 @@ def split_reductions(stage: Stage) -> Stages:
     blocks = block_axes(stage)
     now, later = _cut(stage.part, blocks)
     counted = {block: axis for axis, block in blocks.items()}
-    # Partial results are too few to be worth splitting again.
-    more = any(node.op == "reduce" and not counted.keys() & node.axes for node in reachable(later))
-    rest = Draft(stage.nest, later, stage.part.situation, max(0, stage.rounds - 1) if more else 0)
-    return [Stage(stage.part_of(now), stage.plan, blocks=counted), rest]
+    stages: Stages = [Stage(stage.part_of(now), stage.plan, blocks=counted)]
+    for stores in _merged_once(stage.part, blocks, later):
+        # Partial results are too few to be worth splitting again.
+        more = any(node.op == "reduce" and not counted.keys() & node.axes for node in reachable(stores))
+        stages.append(Draft(stage.nest, stores, stage.part.situation, max(0, stage.rounds - 1) if more else 0))
+    return stages

@@ -44,3 +44,20 @@ func.func @sums_are_taken_once(%x: !t) -> !r {
   %d = "braze.sub"(%s, %m) : (!r, !m) -> !r
   return %d : !r
 }
+
+// -----
+
+// A stage of its own merges each column's partial results. The programs that use them only load the maxima.
+// CHECK-LABEL: func.func @columns_are_merged_once
+// CHECK: blocks =
+// CHECK: "loop.reduce"
+// CHECK: "loop.stage"
+// CHECK-NOT: "loop.reduce"
+// CHECK: "braze.sub"
+!t = tensor<65536x256xf32>
+!m = tensor<256xf32>
+func.func @columns_are_merged_once(%x: !t) -> !t {
+  %m = "braze.reduce"(%x) {kind = "max", dims = [0]} : (!t) -> !m
+  %d = "braze.sub"(%x, %m) : (!t, !m) -> !t
+  return %d : !t
+}
