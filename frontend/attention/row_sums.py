@@ -1,7 +1,8 @@
 """Spares the backward graph the sweep that sums each row of the weights times their gradient.
 
 With `out = weights @ v`, that sum is the row's sum of `grad_out * out`. It serves the gradient of a softmax, and of any
-other division of a row by its sum in 16 bits.
+other division of a row by its sum. At full precision the sweep stays: the errors of a sum that is taken from the
+gradient itself largely cancel, as they do in eager.
 """
 
 import itertools
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch.fx import Node
 
-from braze.frontend.attention.product import NARROW
+from braze.frontend.attention.product import NARROW, is_tf32
 from braze.frontend.attention.scores import PRODUCTS, Scores
 from braze.frontend.chunks.rows import example, same
 from braze.frontend.compat import internals
@@ -104,7 +105,8 @@ def _sink_of(grad: Node, scores: Scores) -> tuple[Node, Node, Node] | None:
             weights, applied = _stripped(sink.all_input_nodes[0], scores)
             fits = same([math.prod(example(grad).shape[:-1])], [math.prod(example(sink).shape[:-1])])
             fits = fits and same(example(source).shape, example(sink.args[0]).shape)
-            if weights and fits and repr(applied) == repr(factors[::-1]):
+            rounds = example(sink).dtype in NARROW or is_tf32(example(sink))
+            if weights and fits and rounds and repr(applied) == repr(factors[::-1]):
                 return weights, sink, source.all_input_nodes[0]
     return None
 
@@ -151,8 +153,7 @@ def _of_sum(node: Node, scores: Scores) -> None:
         return
     term = _term(x)
     for grad in term.factors:
-        found = _sink_of(grad, scores)
-        if not found or not same(example(found[0]).shape, shape) or example(found[1]).dtype not in NARROW:
+        if not (found := _sink_of(grad, scores)) or not same(example(found[0]).shape, shape):
             continue
         weights, sink, grad_out = _term(found[0]), *found[1:]
         if term.factors != weights.factors + Counter([grad]) or not weights.divisors <= term.divisors:

@@ -141,7 +141,7 @@ def test_hidden_blocks_are_not_read(name, device):
 
 
 @pytest.mark.sweep
-def test_a_cpu_skips_hidden_blocks():
+def test_a_cpu_skips_hidden_blocks_and_gives_a_lone_key_no_gradient():
     def f(q, k, v):
         return (q @ k.mT / 4).masked_fill(distances(q) < 0, -math.inf).softmax(-1) @ v
 
@@ -151,6 +151,7 @@ def test_a_cpu_skips_hidden_blocks():
     # Text is verified as it is read.
     assert all(text.parse(graph.stages["schedule"]).kernels for graph in report.graphs)
     torch.testing.assert_close(got, results(f, (q, k, v), trains=True))
+    assert not got[1][:, :, 0].any()
     spoilt, _, _, _ = results(compiled, (q, k, v.index_fill(2, torch.arange(128, LENGTH), math.nan)), trains=True)
     assert torch.equal(spoilt[:, :, :128], got[0][:, :, :128])
 
