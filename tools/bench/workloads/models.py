@@ -33,7 +33,8 @@ def model_work(model: nn.Module, train: bool, output: str, **inputs: Tensor) -> 
 
 def llama(layers: int) -> nn.Module:
     sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32, "num_key_value_heads": 8}
-    return LlamaForCausalLM(LlamaConfig(num_hidden_layers=layers, vocab_size=128256, use_cache=False, **sizes))
+    with torch.device(DEVICE):
+        return LlamaForCausalLM(LlamaConfig(num_hidden_layers=layers, vocab_size=128256, use_cache=False, **sizes))
 
 
 @workload
@@ -77,7 +78,9 @@ def experts_train() -> Work:
         num_hidden_layers=4, hidden_size=1024, vocab_size=32000, use_cache=False, **heads, **experts
     )
     ids = labels(32000, 4, 1024)
-    return model_work(Qwen3MoeForCausalLM(config), True, "loss", input_ids=ids, labels=ids)
+    with torch.device(DEVICE):
+        model = Qwen3MoeForCausalLM(config)
+    return model_work(model, True, "loss", input_ids=ids, labels=ids)
 
 
 class DiffusionBlock(nn.Module):
@@ -123,7 +126,8 @@ class DiffusionTransformer(nn.Module):
 
 @workload
 def diffusion_infer() -> Work:
-    model = DiffusionTransformer(14, 1152, 16).to(DEVICE, BF16).requires_grad_(False)
+    with torch.device(DEVICE):
+        model = DiffusionTransformer(14, 1152, 16).to(BF16).requires_grad_(False)
     return Work(model, (randn(16, 4, 32, 32), labels(1000, 16)), streaming=False)
 
 
