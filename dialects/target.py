@@ -9,6 +9,8 @@ from braze.dialects.types import DType
 
 # Multiprocessors of the usual card of each generation, for plans made without the card at hand.
 USUAL_PROCESSORS = {80: 108, 86: 84, 89: 128, 90: 132, 100: 148, 120: 170}
+# What the programs on one multiprocessor share.
+SHARED_KIB = {80: 162, 86: 98, 90: 226, 100: 226}
 # The bytes of a vector register in each kind of CPU.
 CPU_VECTORS = {"avx2": 32, "avx512": 64, "neon": 16, "generic": 16}
 
@@ -77,6 +79,10 @@ class Gpu(Target):
     @property
     def capability(self) -> int:
         return int(self.arch[3:])
+
+    @property
+    def shared_bytes(self) -> int:
+        return SHARED_KIB.get(self.capability, min(SHARED_KIB.values())) << 10
 
     @property
     def converts_fp8(self) -> bool:

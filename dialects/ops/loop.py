@@ -69,7 +69,7 @@ FOR_ATTRS = {
 }
 
 WARPS = (1, 2, 4, 8, 16, 32)
-_TILING_COUNTS = {"tile": 1, "unroll": 1, "programs": 1, "trips": 1, "levels": 0, "cached": 0}
+_TILING_COUNTS = {"pipeline": 0, "tile": 1, "unroll": 1, "programs": 1, "trips": 1, "levels": 0, "cached": 0}
 
 
 def _tiling(value: Any) -> dict[str, Any]:
@@ -269,10 +269,10 @@ def _stage(op: Op) -> None:
     Its reductions may be split for `rounds` more launches. A plan gives it `warps` and `tilings`, slowest axis first:
     an `axis` is cut into blocks of `unroll` tiles of `tile` lanes, which `programs` share ("each": one each), and which
     a program takes in turn with `loop`. With `descending`, the first programs take the last blocks, and with `back` so
-    do the first trips of a GPU's loop that only stores. A CPU's loops also have `trips`, `levels`, `cached` and
-    `chained`. `peel` walks rows from their first address that is a multiple of it, `copies` allows copies of operands,
-    and `neighbours` counts the stages that share the device. With `cores`, products run on tensor cores, and that many
-    trips load at once.
+    do the first trips of a GPU's loop that only stores. With `pipeline`, that many of its trips load at once. A CPU's
+    loops also have `trips`, `levels`, `cached` and `chained`. `peel` walks rows from their first address that is a
+    multiple of it, `copies` allows copies of operands, and `neighbours` counts the stages that share the device. With
+    `cores`, products run on tensor cores, and every loop has that pipeline.
 
     Once it is cut, `blocks` maps each axis of its partial results to the axis whose programs that counts. One that
     `finishes` is run by the last program to arrive of the stage before it.

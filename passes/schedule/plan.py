@@ -20,7 +20,8 @@ class Tiling:
 
     `programs` share the blocks, and None means one each. With `loop` a program takes its share in turn; without, it
     has one block at most. So one program and no loop keeps the whole axis in registers. With `descending`, the
-    programs that start first take the last blocks. With `back`, a loop that only stores runs backwards.
+    programs that start first take the last blocks. With `back`, a loop that only stores runs backwards. With
+    `pipeline`, that many trips of a GPU's loop load at once.
     """
 
     tile: int = 1
@@ -29,6 +30,7 @@ class Tiling:
     loop: bool = False
     descending: bool = False
     back: bool = False
+    pipeline: int = 0
 
     @property
     def block(self) -> int:

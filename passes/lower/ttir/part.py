@@ -25,8 +25,8 @@ ATOMICS = {"sum": ATOMIC_ADD, "max": 6, "min": 7}
 RELAXED, ACQUIRE_RELEASE = 1, 4
 DEVICE_SCOPE = 1
 BYPASS_L1 = 3
-# Marks an access whose addresses jump along two of its axes or more.
-STRIDED = "braze.strided"
+# Marks an access whose addresses jump along two of its axes or more, and along one by at least so many bytes.
+STRIDED, LEAST_JUMP = "braze.strided", 64
 # From this many elements for each thread, or so many neighbours with one divisor, f32 is divided four at a time.
 LEAST_DIVIDED, LEAST_SHARED = 4, 64
 
@@ -123,8 +123,10 @@ class PartLowering:
 
     def _marks(self, op: Op) -> dict[str, object]:
         index = op.attrs["index"]
-        jumping = [lane for lane in self._indices.value(index).lanes if expr.factor_out(index, lane)[0] != 1]
-        return {STRIDED: None} if len(jumping) > 1 else {}
+        strides = [expr.factor_out(index, lane)[0] for lane in self._indices.value(index).lanes]
+        # A lane that moves the address through data or a division shows a stride of 0.
+        near = all(stride in range(1, LEAST_JUMP // op.operands[0].dtype.itemsize) for stride in strides)
+        return {STRIDED: None} if len(strides) - strides.count(1) > 1 and not near else {}
 
     def _load(self, op: Op, along: frozenset[str] = frozenset()) -> Tile:
         dtype, mask = stored(op.result.dtype), self._mask(op)

@@ -75,7 +75,8 @@ class GpuLinearizer(Linearizer):
             return [*self.loops(axes[1:], dict(zip(states, carried, strict=False)), stores, scans).values(), *totals]
 
         needed = None if stores or self.stage.plan.peel else longest_segment(self, axis, (node for node, _ in states))
-        results = ops.loop(counter, trips, start, lanes, body, self.stage.plan.cores, needed)
+        pipeline = self.stage.plan.cores or self.grid.tilings[axis].pipeline
+        results = ops.loop(counter, trips, start, lanes, body, pipeline, needed)
         return dict(zip(states, results, strict=False))
 
     def _open_trip(self, axis: str, trip: Size, only_stores: bool) -> Size:

@@ -27,6 +27,9 @@ def balanced(part: Part, plan: Plan) -> Plan:
     (rows, columns, depth), extents = first[:3], part.extents
     if not (len(tilings) == 3 and tilings[depth].loop and tilings[columns].block == LEAST_SIDE >= extents[columns]):
         return plan
+    # Where its rows lie side by side, a short tile reads a part of each line.
+    if part.accesses[0].fastest == rows:
+        return plan
 
     def us(height: int, parts: int) -> float:
         programs = ceil_divide(ceil_divide(extents[rows], height) * parts, part.situation.target.processors)

@@ -1,11 +1,12 @@
 """Plans reductions across the contiguous axis, which keep a result for each element of a row."""
 
 from braze.dialects.algebra.expr import ceil_divide
+from braze.dialects.target import Gpu
 from braze.passes.nest.nest import Node
 from braze.passes.schedule.gpu.rows import Rows, reads_again
 from braze.passes.schedule.gpu.streaming import LEAST_RUN, SINGLE_PASS_ROW, Streaming
 from braze.passes.schedule.part import Part
-from braze.passes.schedule.plan import power_above
+from braze.passes.schedule.plan import elements, power_above
 
 # A reduction down columns, from this many elements: its threads, and the rows that each loads at once.
 # The sums of 8192 x 4096 take 21% longer with another planner, 32% with 64 threads, and 7% with 4 rows.
@@ -13,13 +14,31 @@ LEAST_DOWNWARD = 1 << 21
 DOWNWARD_THREADS = 128
 DOWNWARD_UNROLL = 8
 DOWNWARD_WAVES = 4
-DOWNWARD_RUN = 2048
+# The bytes of a row in one tile. Rows that cannot be loaded as vectors take shorter runs, and twice the threads.
+DOWNWARD_RUN, ODD_RUN = 2048, 256
+# Trips whose loads are in flight at once, in a loop of at least so many, and their share of shared memory.
+PIPELINE, LEAST_TRIPS, MOST_SHARED = 3, 4, 0.6
 # A loop that carries column partials is short of registers: it takes this many rows a trip, and a thread needs about
 # this many registers for itself and for each tensor that it reads. `layer_norm_train` takes 12% longer with 1 row,
 # 24% with 4, and 41% with 64 registers.
 COLUMN_UNROLL = 2
 COLUMN_REGISTERS = 32
 REGISTER_FILE = 65536
+
+
+def _loads_ahead(part: Part) -> bool:
+    """Whether it gains from a pipeline, which copies whole vectors. A lone softmax is bound by its instructions."""
+    plain = part.aligned and not any(node.checks or (node.op == "store" and node.kind) for node in part.nodes)
+    return plain and (len(part.heavy) > 1 or not any(node.op in ("exp", "fast_exp") for node in part.nodes))
+
+
+def _pipeline(planner: Streaming, axis: str) -> int:
+    part, tilings, target = planner.part, planner.tilings, planner.part.situation.target
+    assert isinstance(target, Gpu)
+    loads = (access.node for access in part.accesses if access.node.op == "load" and axis in access.strides)
+    staged = (PIPELINE - 1) * sum(elements(tilings, load.free) * load.dtype.itemsize for load in loads)
+    trips = ceil_divide(part.extents[axis], tilings[axis].block * (tilings[axis].programs or 1))
+    return PIPELINE * (_loads_ahead(part) and trips >= LEAST_TRIPS and staged <= MOST_SHARED * target.shared_bytes)
 
 
 class Downward(Streaming):
@@ -35,17 +54,15 @@ class Downward(Streaming):
         return part.leading <= part.rows and large and (not reads_again(part) or bool(Rows(part, None, True).split))
 
     def resident_limit(self) -> int:
-        return DOWNWARD_THREADS * self.part.vector
+        return DOWNWARD_THREADS * min(self.part.vector, 8) * (1 if self.part.aligned else 2)
 
     def tile_elements(self) -> int:
         return self.resident_limit()
 
     def least(self, axis: str, run: int = LEAST_RUN) -> int:
-        return (
-            min(power_above(self.part.extents[axis]), self.tile, DOWNWARD_RUN // self.itemsize)
-            if axis in self.part.leading
-            else 1
-        )
+        run = DOWNWARD_RUN if self.part.aligned else ODD_RUN
+        lanes = min(power_above(self.part.extents[axis]), self.tile, run // self.itemsize)
+        return lanes if axis in self.part.leading else 1
 
     def row_room(self, axis: str, room: int) -> int:
         return self.least(axis) if axis in self.part.leading else room
@@ -54,10 +71,17 @@ class Downward(Streaming):
         return self.tile
 
     def loop_unroll(self, axis: str, tile: int, beside: int) -> int:
-        return min(max(2, DOWNWARD_UNROLL // max(self.reads, 1)), ceil_divide(max(self.part.extents[axis], 1), tile))
+        rows = DOWNWARD_UNROLL // (2 if _loads_ahead(self.part) else 1)
+        return min(max(2, rows // max(self.reads, 1)), ceil_divide(max(self.part.extents[axis], 1), tile))
 
     def waves(self, warps: int) -> int:
-        return min(DOWNWARD_WAVES, 64 // warps)
+        return min(DOWNWARD_WAVES, DOWNWARD_WAVES * 4 // warps)
+
+    def least_programs(self) -> int:
+        return DOWNWARD_WAVES
+
+    def pipeline(self, axis: str) -> int:
+        return _pipeline(self, axis)
 
 
 def _columns(part: Part) -> list[Node]:
@@ -94,3 +118,6 @@ class ColumnPartials(Rows):
     def waves(self, warps: int) -> int:
         registers = 32 * warps * COLUMN_REGISTERS * (1 + min(self.reads, 3))
         return min(super().waves(warps), REGISTER_FILE // registers)
+
+    def pipeline(self, axis: str) -> int:
+        return _pipeline(self, axis) if axis in self.split else 0

@@ -1,15 +1,17 @@
 """Plans work with no reduction or scan."""
 
-from braze.dialects.ops.elementwise import ELEMENTWISE
+from braze.passes.schedule.gpu.effort import instructions
 from braze.passes.schedule.gpu.streaming import LEAST_RUN, LOOP_UNROLL, Streaming
 from braze.passes.schedule.part import Part
-from braze.passes.schedule.plan import power_below
+from braze.passes.schedule.plan import power_above, power_below
 
 # Elements of one program's tile. A broadcast sum takes 2% longer with half as many, and 4% with twice.
 POINTWISE_TILE = 1024
 # Instructions for a column alone, from which a thread takes several rows.
 LEAST_SHARED_OPS = 6
-# The rows that it then takes, if that leaves each processor this many programs. It takes twice as many from that cost.
+# It takes as many as bring its instructions down to what memory hides. More only scatter its accesses.
+OPS_PER_BYTE = 3
+# The programs that must be left for each processor, and the instructions from which it may take eight rows.
 LEAST_COPYING_PROGRAMS, DEAR_SHARED_OPS = 4, 20
 
 
@@ -29,8 +31,8 @@ class Pointwise(Streaming):
 
     def _shared(self, axis: str) -> int:
         """The instructions of a thread's own columns that are the same all along an axis."""
-        ops = (node.op for node in self.part.nodes if self.part.order[0] in node.free and axis not in node.free)
-        return sum(ELEMENTWISE[op].cost if op in ELEMENTWISE else 1 for op in ops)
+        columns = self.part.order[0]
+        return instructions(node for node in self.part.nodes if columns in node.free and axis not in node.free)
 
     def row_copies(self, axis: str) -> int:
         """Several rows repay what a thread loads and computes for all of them: a norm's scales, or a rotation."""
@@ -38,10 +40,16 @@ class Pointwise(Streaming):
         slower = [other for other in part.order[1:] if other in part.rows and part.extents[other] >= LOOP_UNROLL]
         if len(part.leading) > 1 or axis != max(slower, key=self._shared, default=None):
             return 1
-        shared = self._shared(axis)
+        if (shared := self._shared(axis)) < LEAST_SHARED_OPS:
+            return 1
+        own = instructions(node for node in part.nodes if {axis, part.order[0]} <= node.free)
+        spare = OPS_PER_BYTE * part.bytes // part.size(part.rows) - own
+        wanted = max(2, power_above(shared // max(spare, 1)))
         room = part.size(part.rows) // (LEAST_COPYING_PROGRAMS * self.processors * self.tile)
-        wanted = 2 * LOOP_UNROLL if shared >= DEAR_SHARED_OPS else LOOP_UNROLL if shared >= LEAST_SHARED_OPS else 1
-        return min(wanted, power_below(room))
+        most = LOOP_UNROLL * (2 if shared >= DEAR_SHARED_OPS else 1)
+        return power_below(min(wanted, most, room, 2 * self.share // self.thread_lanes()))
 
     def resident_warps(self, lanes: int, block: int) -> int:
-        return min(8, lanes // (32 * max(8, self.part.vector)))
+        # Four warps transpose 16-bit tiles in up to 17% less time than eight.
+        most = 4 if len(self.part.leading) > 1 and self.itemsize < 4 else 8
+        return min(most, lanes // (32 * max(8, self.part.vector)))

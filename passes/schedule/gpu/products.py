@@ -46,9 +46,7 @@ LEAST_TRIPS = 4
 PIPELINE = 3
 # Bytes of a tile, from which it waits in shared memory.
 LEAST_STAGED = 1024
-# What the programs on one processor share, by its capability.
-SHARED_KIB = {80: 162, 86: 98, 90: 226, 100: 226}
-# The rest of it is left for changes of layout.
+# The rest of a processor's shared memory is left for changes of layout.
 MOST_SHARED = 0.8
 # With more matrices than this taken side by side, too few programs at a time would share each one's operands.
 MOST_INTERLEAVED = 128
@@ -156,7 +154,7 @@ class _ProductPlanner:
             size, looped = math.prod(t.block for t in own) * load.dtype.itemsize, any(t.loop for t in own)
             start = expr.substitute(load.index, dict.fromkeys(load.free, 0))
             sizes[load.buffer, start, looped] = size * (stages if looped else 1) * (size > LEAST_STAGED)
-        return sum(sizes.values()) / (SHARED_KIB.get(target.capability, min(SHARED_KIB.values())) << 10)
+        return sum(sizes.values()) / target.shared_bytes
 
     def _fit_scores(self, rows: str) -> int:
         """Returns the pipeline. Two programs on a processor hide each other's work, which is worth a shorter one."""

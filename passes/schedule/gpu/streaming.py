@@ -10,6 +10,7 @@ from typing import ClassVar
 
 from braze.dialects.algebra import expr
 from braze.dialects.algebra.expr import ceil_divide
+from braze.passes.schedule.gpu.effort import thread_share
 from braze.passes.schedule.part import Part
 from braze.passes.schedule.plan import MOST_LANES, Plan, Tiling, power_above, power_below
 
@@ -17,20 +18,26 @@ from braze.passes.schedule.plan import MOST_LANES, Plan, Tiling, power_above, po
 TRANSPOSED_TILE = 4096
 REDUCTION_TILE = 2048
 LEAST_TILE = 256
+# The threads of a program whose tile is cut down for the sake of its long code.
+HEAVY_THREADS = 256
 # Tiles that a loop loads before it waits for any. `cross_entropy_train` takes 21% longer with 2, and the same with 8.
 LOOP_UNROLL = 4
 # The most copies of the code that holding an axis may take, and the lanes beside it from which copies beat idle lanes.
 MOST_COPIES, AMPLE_LANES = 16, 1024
 MOST_HELD_COPIES = 16
+# A short sum down the rows of a tile stays within each thread, if there are this many results to share out.
+MOST_SUMMED_COPIES, AMPLE_ROWS = 8, 1 << 16
 # Triton's time grows faster than the square of a kernel's loads and stores: one with 541 stores took five minutes.
 MOST_ACCESSES = 128
 # The longest row to keep in registers, if it is read once. Row sums take the same time with half or twice this.
 SINGLE_PASS_ROW = 8192
 # Bytes of a contiguous run: the least that coalesces well, and as much as a column reduction gains from.
 # `transpose_add` takes 7% longer with a least run of 32, and the same with 128.
-LEAST_RUN, COLUMN_RUN = 64, 256
+LEAST_RUN, COLUMN_RUN = 64, 64
 # With fewer programs than this for each processor, long rows are split. `group_norm_silu` takes 34% longer with 4.
 LEAST_PROGRAMS = 2
+# With fewer warps than this for each processor, twice as many take half as much each.
+IDLE_WARPS = 8
 # The last program to arrive finishes a split reduction if that takes no more elements than this.
 MOST_FINISHING = 16384
 # Partial results may add this share to the traffic, or more to keep this many warps on each processor.
@@ -55,6 +62,8 @@ class Streaming(abc.ABC):
         self.rows = self.row_axes() if fixed is None else set(fixed)
         self.split: list[str] = []
         self.reads = len({access.node.buffer for access in part.heavy if access.node.op == "load"})
+        self.share = thread_share(part)
+        self.copied = part.cases | (self._short_sums() if fixed is None and not constraints.tiles else set())
         self.limit = constraints.scaled(self.resident_limit())
         self.tile = constraints.scaled(self.tile_elements())
         if constraints.strategy in ("loop", "split") and fixed is None:
@@ -62,7 +71,7 @@ class Streaming(abc.ABC):
         elif constraints.strategy == "resident":
             self.limit = MOST_LANES
         if fixed is None and constraints.strategy in (None, "split"):
-            self._choose_splits(part.cases | part.held | (part.ordered if may_split else part.bound))
+            self._choose_splits(self.copied | part.held | (part.ordered if may_split else part.bound))
         self.fits = all(self.held(space) <= self.limit for space in part.spaces)
         if constraints.strategy == "resident" and not self.fits:
             raise ValueError(f"the strategy 'resident' needs rows of at most {MOST_LANES} elements")
@@ -87,6 +96,7 @@ class Streaming(abc.ABC):
         """The usual tile, or a smaller one if that would leave processors idle."""
         part = self.part
         most = max(TRANSPOSED_TILE if len(part.leading) > 1 else self.usual_tile(), 128 * part.vector)
+        most = min(most, max(LEAST_TILE, HEAVY_THREADS * self.share))
         # A program takes several rows that lie side by side, and walks all of each unless they can be split.
         abreast = LEAST_RUN // self.itemsize if part.leading & self.rows and not self._may_split else 1
         long_rows = any(abreast * part.size(space - self.rows) > self.limit for space in part.spaces)
@@ -118,9 +128,8 @@ class Streaming(abc.ABC):
         return self.tile * self.thread_lanes() // 8
 
     def loop_unroll(self, axis: str, tile: int, beside: int) -> int:
-        return min(
-            LOOP_UNROLL, max(1, 4 * self.tile // (beside * tile)), ceil_divide(max(self.part.extents[axis], 1), tile)
-        )
+        room = 4 * (self.tile if self.split else max(self.tile, self.usual_tile() // 2)) // (beside * tile)
+        return min(LOOP_UNROLL, max(1, room), ceil_divide(max(self.part.extents[axis], 1), tile))
 
     def ordered_loop(self, axis: str) -> Tiling:
         return Tiling(1, LOOP_UNROLL, loop=True)
@@ -132,6 +141,19 @@ class Streaming(abc.ABC):
     def waves(self, warps: int) -> int:
         """Programs of a split reduction that a processor runs at once."""
         return min(8, 64 // warps)
+
+    def least_programs(self) -> int:
+        """For each processor. With fewer, long rows are split. Whole ones of odd length can load vectors."""
+        return LEAST_PROGRAMS if self.part.aligned or self.part.leading & self.rows else 1
+
+    def pipeline(self, axis: str) -> int:
+        return 0
+
+    def _short_sums(self) -> set[str]:
+        part = self.part
+        slow = part.bound - part.leading - part.scanned - part.held - part.ragged.keys()
+        short = {axis for axis in slow if part.is_static(axis) and 0 < part.extents[axis] <= MOST_SUMMED_COPIES}
+        return short if part.size(short) <= MOST_COPIES and part.size(self.rows) >= AMPLE_ROWS else set()
 
     def _is_outer(self, axis: str) -> bool:
         return axis in self.rows or axis in self.split
@@ -151,7 +173,7 @@ class Streaming(abc.ABC):
         while True:
             space = max(part.spaces, key=self.held)
             outer = (ceil_divide(part.extents[a], self.least(a, COLUMN_RUN)) for a in part.order if self._is_outer(a))
-            enough = math.prod(outer) >= LEAST_PROGRAMS * self.processors
+            enough = math.prod(outer) >= self.least_programs() * self.processors
             forced = self.constraints.strategy == "split" and not self.split
             if self.held(space) <= self.limit or (enough and not forced):
                 return
@@ -204,7 +226,7 @@ class Streaming(abc.ABC):
         part = self.part
         if self.split or axis in part.leading:
             return self.tile // beside
-        waiting = part.bound - part.cases - self.tilings.keys()
+        waiting = part.bound - self.copied - self.tilings.keys()
         slower = max(part.size(space & waiting) for space in part.spaces if axis in space)
         # Where the faster axes are whole and short, its lanes make the run.
         run = 2 * LEAST_RUN // self.itemsize if all(tiling.resident for tiling in self.tilings.values()) else 1
@@ -218,7 +240,7 @@ class Streaming(abc.ABC):
         if axis in part.held - part.cases:
             # As a third axis of lanes, Triton would compute all that does not vary along it again in each thread.
             return Tiling(1, extent) if extent <= MOST_HELD_COPIES else Tiling(power_above(extent))
-        if axis in part.ordered | part.cases:
+        if axis in part.ordered | self.copied:
             short = part.is_static(axis) and 0 < extent <= MOST_COPIES
             return Tiling(1, extent) if short else self.ordered_loop(axis)
         if not self._is_outer(axis) and self._fits_whole(axis):
@@ -234,11 +256,14 @@ class Streaming(abc.ABC):
                 Tiling(tile) if whole else Tiling(tile, min(self.row_copies(axis), power_above(extent // tile)), None)
             )
         lanes = 2 * self.tile if axis in part.scanned else self.loop_lanes()
+        if not (self.split or self.constraints.shrink or self.constraints.strategy):
+            # Shorter tiles would only make the loop longer.
+            lanes = max(lanes, min(self.usual_tile() // 2, HEAVY_THREADS * self.share))
         room = max(self.least(axis), power_below(lanes // beside))
         tile = forced or min(room, power_above(extent))
         if extent <= tile and not self._is_outer(axis) and extent:
             return Tiling(tile)
-        unroll = self.loop_unroll(axis, tile, beside)
+        unroll = min(self.loop_unroll(axis, tile, beside), max(1, 2 * self.share // self.thread_lanes()))
         if self.split and not self.part.bound.issuperset(self.split) and axis not in part.bound:
             unroll = 1
         return Tiling(tile, 1 if axis in part.scanned else self.constraints.unroll or unroll, loop=True)
@@ -257,7 +282,10 @@ class Streaming(abc.ABC):
             warps = self.resident_warps(lanes, block)
         # A small tile is bound by latency, so it takes as many threads as can load a vector each.
         warps = max(warps, min(4, lanes // (32 * part.vector)))
-        return self.constraints.warps or min(32, power_below(min(power_above(warps), lanes // (32 * 4))))
+        warps = power_below(min(power_above(warps), lanes // (32 * 4)))
+        if programs * warps < IDLE_WARPS * self.processors and not (self.split or looped):
+            warps = max(warps, min(2 * warps, 8, lanes // 64))
+        return self.constraints.warps or min(32, max(warps, min(16, lanes // (32 * self.share))))
 
     def _spread(self, warps: int) -> None:
         """Give the split axes enough programs to fill the device once."""
@@ -319,6 +347,7 @@ class Streaming(abc.ABC):
         if self.split:
             self._spread(warps)
         self._turn_back()
+        self.tilings |= {a: replace(self.tilings[a], pipeline=self.pipeline(a)) for a in free if self.tilings[a].loop}
         tilings = tuple((axis, self.tilings[axis]) for axis in self.part.order[::-1])
         return Plan(tilings, warps, self.part.vector * can_peel(self.part, self.tilings), planner=self.name)
 
