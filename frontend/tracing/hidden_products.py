@@ -1,10 +1,12 @@
 """Splits the library's calls that hold a matrix product, or other work, which Braze may do better to generate."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from braze.frontend.compat.internals import size_hint
 from braze.frontend.tracing.decompositions import unless_refused
@@ -14,8 +16,9 @@ aten = torch.ops.aten
 
 # One token's experts are all different, so no weight is read twice. Models choose up to this many.
 MOST_GROUPED_ROWS = 8
-# With fewer channels, cuDNN's kernels for tensor cores load single elements: a ViT's patches take 590 us.
-LEAST_CHANNELS = 8
+# With fewer channels, cuDNN's kernels for tensor cores load single elements: a ResNet's first layer takes 450 us,
+# 180 with a row of its window as 24 channels, and 120 with those filled up to 32.
+LEAST_CHANNELS, CHANNEL_STEP = 8, 16
 
 
 def _distances_by_product(x: torch.Tensor, y: torch.Tensor) -> Any:
@@ -59,12 +62,32 @@ def _of_patches(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     return (flat @ weight.flatten(1).T).unflatten(0, (x.shape[0], rows, columns)).permute(0, 3, 1, 2)
 
 
-def _tiles_image(x: torch.Tensor, weight: torch.Tensor, settings: tuple[Any, ...]) -> bool:
+def _with_rows_as_channels(x: torch.Tensor, weight: torch.Tensor, stride: Any, padding: Any) -> Any:
+    """A convolution that is one column wide. The channels that fill its vectors are zero in both operands."""
+    windows = F.pad(x, (padding[1], padding[1])).unfold(3, weight.shape[3], stride[1])
+    rows = (each.permute(0, 2, 3, 4, 1).flatten(3) for each in (windows, weight[:, :, :, None]))
+    image, taps = (F.pad(each, (0, -each.shape[3] % CHANNEL_STEP)).contiguous().permute(0, 3, 1, 2) for each in rows)
+    return aten.convolution.default(image, taps, None, [stride[0], 1], [padding[0], 0], [1, 1], False, [0, 0], 1)
+
+
+def _with_more_channels(x: torch.Tensor, weight: torch.Tensor, settings: tuple[Any, ...]) -> torch.Tensor | None:
+    """For the first layer of a network of images, in eager's layout."""
     stride, padding, dilation, transposed, *_ = settings
-    if x.dim() != 4 or transposed or not all(isinstance(n, int) for n in (*weight.shape, *stride, *padding, *dilation)):
-        return False
-    plain = list(stride) == list(weight.shape[2:]) != [1, 1] and not any(padding) and set(dilation) == {1}
-    return plain and 1 < weight.shape[1] < LEAST_CHANNELS and x.element_size() == 2
+    is_static = all(isinstance(n, int) for n in (*x.shape[1:], *weight.shape, *stride, *padding, *dilation))
+    if not is_static or (x.dim(), len(stride), len(padding), x.element_size()) != (4, 2, 2, 2):
+        return None
+    outputs, channels, _, width = weight.shape
+    formats = torch.contiguous_format, torch.channels_last
+    layouts = [each for each in formats if all(t.is_contiguous(memory_format=each) for t in (x, weight))]
+    if transposed or set(dilation) != {1} or not 1 < channels < LEAST_CHANNELS or width == 1 or len(layouts) != 1:
+        return None
+    if list(stride) == list(weight.shape[2:]) and not any(padding):
+        return _of_patches(x, weight).contiguous(memory_format=layouts[0])
+    # The copy must be no larger than the result.
+    if math.ceil(channels * width / CHANNEL_STEP) * CHANNEL_STEP * stride[0] > outputs:
+        return None
+    result: torch.Tensor = _with_rows_as_channels(x, weight, stride, padding)
+    return result.contiguous(memory_format=layouts[0])
 
 
 def _dense_convolution(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, *settings: Any) -> Any:
@@ -73,13 +96,12 @@ def _dense_convolution(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor
     if not by_cudnn or 0 in map(size_hint, (*x.shape, *weight.shape)):
         return NotImplemented
     with torch.autocast(x.device.type, enabled=False):
-        if _tiles_image(x, weight, settings) and x.is_contiguous() and weight.is_contiguous():
-            result = _of_patches(x, weight).contiguous()
-        elif bias is None:
-            return NotImplemented
-        else:
+        result = _with_more_channels(x, weight, settings)
+        if bias is None:
+            return NotImplemented if result is None else result
+        if result is None:
             result = aten.convolution.default(x, weight, None, *settings)
-        return result if bias is None else result + bias.view(-1, *[1] * (x.dim() - 2))
+        return result + bias.view(-1, *[1] * (x.dim() - 2))
 
 
 def product_decompositions(options: Options) -> dict[Any, Callable[..., Any]]:

@@ -107,6 +107,11 @@ class Search:
         feeds = self._multiplies(second) and not self._multiplies(first) and any(map(self._multiplies, others))
         if feeds and program.is_brief(kernel_of(first)):
             raise Refused("other products read the result too, and would have to wait for this one")
+        # Such as a small weight's cast, which the backward pass needs too.
+        is_cast = not first.before and "reduce" not in self._ops(kernel_of(first))
+        small = max(map(self._bytes, kept), default=0) < LEAST_SHARE * max(map(self._bytes, second.operands), default=0)
+        if kept and is_cast and small and self._multiplies(second):
+            raise Refused("its result is stored anyway, and each program of the product would store it again")
 
     def _multiplies(self, step: Step) -> bool:
         return step.kernel is not None and self._has_product(step.kernel)

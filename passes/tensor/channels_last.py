@@ -24,12 +24,16 @@ def _is_image(value: Value) -> bool:
     return isinstance(value.type, TensorType) and len(value.type.shape) == 4 and 0 not in value.type.shape
 
 
+def _is_channels_last(value: Value) -> bool:
+    return _is_image(value) and value.type == _channels_last(value.tensor)
+
+
 def _gains(op: Op) -> bool:
     """Tensor cores take 16-bit operands with their channels side by side."""
     if op.name != CALL or op.attrs["target"] != CONVOLUTION or not all(map(_is_image, [*op.operands[:2], op.result])):
         return False
     image = op.result.tensor
-    return image.dtype.is_float and image.dtype.bits == 16 and not image.device and image != _channels_last(image)
+    return image.dtype.is_float and image.dtype.bits == 16 and not image.device and not _is_channels_last(op.result)
 
 
 @dataclass(frozen=True)
@@ -71,7 +75,7 @@ class ChannelsLast(Pass):
             elif follows and op.name != "braze.view" and _is_image(op.result):
                 operands = [twins.get(operand, operand) for operand in op.operands]
             else:
-                if follows:
+                if follows or (op.attrs.get("target") == CONVOLUTION and _is_channels_last(op.result)):
                     twins[op.result] = op.result
                 ops.append(op)
                 continue

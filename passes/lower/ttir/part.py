@@ -25,7 +25,7 @@ ATOMICS = {"sum": ATOMIC_ADD, "max": 6, "min": 7}
 RELAXED, ACQUIRE_RELEASE = 1, 4
 DEVICE_SCOPE = 1
 BYPASS_L1 = 3
-# Marks an access whose addresses jump along two of its axes or more, and along one by at least so many bytes.
+# Marks an access whose addresses jump along two axes or more: along the first by so many bytes, and no less far.
 STRIDED, LEAST_JUMP = "braze.strided", 64
 # From this many elements for each thread, or so many neighbours with one divisor, f32 is divided four at a time.
 LEAST_DIVIDED, LEAST_SHARED = 4, 64
@@ -122,11 +122,11 @@ class PartLowering:
         return self._tiles.offset(self._values[op.operands[0]], self._indices.value(op.attrs["index"]))
 
     def _marks(self, op: Op) -> dict[str, object]:
-        index = op.attrs["index"]
-        strides = [expr.factor_out(index, lane)[0] for lane in self._indices.value(index).lanes]
-        # A lane that moves the address through data or a division shows a stride of 0.
-        near = all(stride in range(1, LEAST_JUMP // op.operands[0].dtype.itemsize) for stride in strides)
-        return {STRIDED: None} if len(strides) - strides.count(1) > 1 and not near else {}
+        index, near = op.attrs["index"], LEAST_JUMP // op.operands[0].dtype.itemsize
+        strides = (expr.factor_out(index, lane)[0] for lane in self._tiles.axes(self._indices.value(index).lanes))
+        # A stride of 0 here is of a lane that moves the address through data or a division.
+        jumps = [abs(stride) if isinstance(stride, int) and stride else math.inf for stride in strides if stride != 1]
+        return {STRIDED: None} if len(jumps) > 1 and jumps[0] >= max(near, min(jumps[1:])) else {}
 
     def _load(self, op: Op, along: frozenset[str] = frozenset()) -> Tile:
         dtype, mask = stored(op.result.dtype), self._mask(op)

@@ -13,12 +13,13 @@ from braze.passes.schedule.gpu.pointwise import Pointwise
 from braze.passes.schedule.gpu.products import plan_products
 from braze.passes.schedule.gpu.rows import Rows
 from braze.passes.schedule.gpu.segments import Segmented
+from braze.passes.schedule.gpu.states import StateScan
 from braze.passes.schedule.gpu.streaming import Streaming
 from braze.passes.schedule.gpu.vectors import MatrixVector
 from braze.passes.schedule.part import Part
 from braze.passes.schedule.plan import Plan, Tiling
 
-STREAMING = (Pointwise, Segmented, Downward, ColumnPartials, MatrixVector, Rows)
+STREAMING = (Pointwise, Segmented, StateScan, Downward, ColumnPartials, MatrixVector, Rows)
 # Of each thread, in a tile of partial results.
 FINISHING_LANES = 8
 

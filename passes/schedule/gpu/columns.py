@@ -4,13 +4,12 @@ from braze.dialects.algebra.expr import ceil_divide
 from braze.dialects.target import Gpu
 from braze.passes.nest.nest import Node
 from braze.passes.schedule.gpu.rows import Rows, reads_again
-from braze.passes.schedule.gpu.streaming import LEAST_RUN, SINGLE_PASS_ROW, Streaming
+from braze.passes.schedule.gpu.streaming import LEAST_RUN, SINGLE_PASS_ROW, Streaming, is_large
 from braze.passes.schedule.part import Part
 from braze.passes.schedule.plan import elements, power_above
 
-# A reduction down columns, from this many elements: its threads, and the rows that each loads at once.
+# A reduction down columns: its threads, and the rows that each loads at once.
 # The sums of 8192 x 4096 take 21% longer with another planner, 32% with 64 threads, and 7% with 4 rows.
-LEAST_DOWNWARD = 1 << 21
 DOWNWARD_THREADS = 128
 DOWNWARD_UNROLL = 8
 DOWNWARD_WAVES = 4
@@ -50,8 +49,11 @@ class Downward(Streaming):
     def suits(part: Part) -> bool:
         if part.situation.constraints.strategy or part.scanned or len(part.leading) != 1:
             return False
-        large = max(map(part.size, part.spaces)) >= LEAST_DOWNWARD
-        return part.leading <= part.rows and large and (not reads_again(part) or bool(Rows(part, None, True).split))
+        return (
+            part.leading <= part.rows
+            and is_large(part)
+            and (not reads_again(part) or bool(Rows(part, None, True).split))
+        )
 
     def resident_limit(self) -> int:
         return DOWNWARD_THREADS * min(self.part.vector, 8) * (1 if self.part.aligned else 2)

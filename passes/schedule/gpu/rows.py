@@ -1,7 +1,7 @@
 """Plans reductions and scans along rows. A row that fits stays in registers, and a longer one gets a loop."""
 
 from braze.passes.nest.nest import reachable
-from braze.passes.schedule.gpu.streaming import COLUMN_RUN, LEAST_RUN, SINGLE_PASS_ROW, Streaming
+from braze.passes.schedule.gpu.streaming import COLUMN_RUN, LEAST_RUN, SINGLE_PASS_ROW, Streaming, is_large
 from braze.passes.schedule.part import Part
 from braze.passes.schedule.plan import power_below
 
@@ -36,7 +36,11 @@ class Rows(Streaming):
         if axis not in part.leading:
             return room
         inner = max(1, *(self.held(space) // self.least(axis) for space in part.spaces if axis in space))
-        most = max(COLUMN_RUN // self.itemsize, 1 if self.split else room // inner)
+        least, long = (run // self.itemsize for run in (LEAST_RUN, COLUMN_RUN))
+        # With two contiguous axes, `room` has left the other its share already.
+        most = max(least, room // inner, min(long, self.tile // inner))
+        if self.split:
+            most = long if is_large(part) else least
         if self.fits and not self.split:
             most = min(most, power_below(min(self.limit, 4 * self.tile) // inner))
         if not self.split:

@@ -24,7 +24,6 @@ HEAVY_THREADS = 256
 LOOP_UNROLL = 4
 # The most copies of the code that holding an axis may take, and the lanes beside it from which copies beat idle lanes.
 MOST_COPIES, AMPLE_LANES = 16, 1024
-MOST_HELD_COPIES = 16
 # A short sum down the rows of a tile stays within each thread, if there are this many results to share out.
 MOST_SUMMED_COPIES, AMPLE_ROWS = 8, 1 << 16
 # Triton's time grows faster than the square of a kernel's loads and stores: one with 541 stores took five minutes.
@@ -33,11 +32,11 @@ MOST_ACCESSES = 128
 SINGLE_PASS_ROW = 8192
 # Bytes of a contiguous run: the least that coalesces well, and as much as a column reduction gains from.
 # `transpose_add` takes 7% longer with a least run of 32, and the same with 128.
-LEAST_RUN, COLUMN_RUN = 64, 64
+LEAST_RUN, COLUMN_RUN = 64, 256
+# The elements from which columns are worth a long run and a split. Smaller work is bound by latency.
+LEAST_LARGE = 1 << 21
 # With fewer programs than this for each processor, long rows are split. `group_norm_silu` takes 34% longer with 4.
 LEAST_PROGRAMS = 2
-# With fewer warps than this for each processor, twice as many take half as much each.
-IDLE_WARPS = 8
 # The last program to arrive finishes a split reduction if that takes no more elements than this.
 MOST_FINISHING = 16384
 # Partial results may add this share to the traffic, or more to keep this many warps on each processor.
@@ -125,10 +124,16 @@ class Streaming(abc.ABC):
         return min(self.part.vector, 8)
 
     def loop_lanes(self) -> int:
-        return self.tile * self.thread_lanes() // 8
+        return self._looped_tile() * self.thread_lanes() // 8
+
+    def _looped_tile(self) -> int:
+        """Where no programs are gained by it, a small tile only makes a loop longer."""
+        if self.split or self.constraints.shrink or self.constraints.strategy:
+            return self.tile
+        return max(self.tile, min(self.usual_tile(), HEAVY_THREADS * self.share))
 
     def loop_unroll(self, axis: str, tile: int, beside: int) -> int:
-        room = 4 * (self.tile if self.split else max(self.tile, self.usual_tile() // 2)) // (beside * tile)
+        room = 4 * self._looped_tile() // (beside * tile)
         return min(LOOP_UNROLL, max(1, room), ceil_divide(max(self.part.extents[axis], 1), tile))
 
     def ordered_loop(self, axis: str) -> Tiling:
@@ -144,7 +149,7 @@ class Streaming(abc.ABC):
 
     def least_programs(self) -> int:
         """For each processor. With fewer, long rows are split. Whole ones of odd length can load vectors."""
-        return LEAST_PROGRAMS if self.part.aligned or self.part.leading & self.rows else 1
+        return 1 if not self.part.aligned and self.part.bound == self.part.leading else LEAST_PROGRAMS
 
     def pipeline(self, axis: str) -> int:
         return 0
@@ -172,7 +177,8 @@ class Streaming(abc.ABC):
         part = self.part
         while True:
             space = max(part.spaces, key=self.held)
-            outer = (ceil_divide(part.extents[a], self.least(a, COLUMN_RUN)) for a in part.order if self._is_outer(a))
+            run = COLUMN_RUN if is_large(part) else LEAST_RUN
+            outer = (ceil_divide(part.extents[a], self.least(a, run)) for a in part.order if self._is_outer(a))
             enough = math.prod(outer) >= self.least_programs() * self.processors
             forced = self.constraints.strategy == "split" and not self.split
             if self.held(space) <= self.limit or (enough and not forced):
@@ -238,8 +244,7 @@ class Streaming(abc.ABC):
         if axis in part.ordered & part.scanned:
             return Tiling(loop=True)
         if axis in part.held - part.cases:
-            # As a third axis of lanes, Triton would compute all that does not vary along it again in each thread.
-            return Tiling(1, extent) if extent <= MOST_HELD_COPIES else Tiling(power_above(extent))
+            return Tiling(power_above(extent))
         if axis in part.ordered | self.copied:
             short = part.is_static(axis) and 0 < extent <= MOST_COPIES
             return Tiling(1, extent) if short else self.ordered_loop(axis)
@@ -256,9 +261,6 @@ class Streaming(abc.ABC):
                 Tiling(tile) if whole else Tiling(tile, min(self.row_copies(axis), power_above(extent // tile)), None)
             )
         lanes = 2 * self.tile if axis in part.scanned else self.loop_lanes()
-        if not (self.split or self.constraints.shrink or self.constraints.strategy):
-            # Shorter tiles would only make the loop longer.
-            lanes = max(lanes, min(self.usual_tile() // 2, HEAVY_THREADS * self.share))
         room = max(self.least(axis), power_below(lanes // beside))
         tile = forced or min(room, power_above(extent))
         if extent <= tile and not self._is_outer(axis) and extent:
@@ -283,8 +285,6 @@ class Streaming(abc.ABC):
         # A small tile is bound by latency, so it takes as many threads as can load a vector each.
         warps = max(warps, min(4, lanes // (32 * part.vector)))
         warps = power_below(min(power_above(warps), lanes // (32 * 4)))
-        if programs * warps < IDLE_WARPS * self.processors and not (self.split or looped):
-            warps = max(warps, min(2 * warps, 8, lanes // 64))
         return self.constraints.warps or min(32, max(warps, min(16, lanes // (32 * self.share))))
 
     def _spread(self, warps: int) -> None:
@@ -350,6 +350,10 @@ class Streaming(abc.ABC):
         self.tilings |= {a: replace(self.tilings[a], pipeline=self.pipeline(a)) for a in free if self.tilings[a].loop}
         tilings = tuple((axis, self.tilings[axis]) for axis in self.part.order[::-1])
         return Plan(tilings, warps, self.part.vector * can_peel(self.part, self.tilings), planner=self.name)
+
+
+def is_large(part: Part) -> bool:
+    return max(map(part.size, part.spaces)) >= LEAST_LARGE
 
 
 def can_peel(part: Part, tilings: Mapping[str, Tiling]) -> bool:

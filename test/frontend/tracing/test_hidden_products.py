@@ -26,19 +26,31 @@ def whole(*shape, device):
     return torch.randint(-2, 3, shape, device=device).bfloat16()
 
 
-def test_patches_are_a_product(device):
-    x, weight = whole(2, 3, 14, 9, device=device), whole(5, 3, 4, 2, device=device)
-    assert torch.equal(hidden_products._of_patches(x, weight), F.conv2d(x, weight, stride=(4, 2)))
+LAYOUTS = [torch.contiguous_format, torch.channels_last]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("window", "stride", "padding"), [((4, 2), (4, 2), (0, 0)), ((3, 5), (2, 3), (1, 2))])
+def test_few_channels_are_made_more(window, stride, padding, layout, device):
+    def f(x, weight):
+        return hidden_products._with_more_channels(x, weight, (stride, padding, (1, 1), False))
+
+    shapes = (2, 3, 14, 11), (32, 3, *window)
+    x, weight = (whole(*shape, device=device).contiguous(memory_format=layout) for shape in shapes)
+    x[0, 1, 5, 4] = float("inf")
+    want = F.conv2d(x.float().cpu(), weight.float().cpu(), None, stride, padding).to(x)
+    torch.testing.assert_close(f(x, weight), want, rtol=0, atol=0, equal_nan=True, check_stride=True)
+    check(f, x, weight, rtol=0, atol=0)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(("channels", "stride"), [(3, 4), (3, 2), (16, 4)])
 def test_a_dense_convolution_loses_its_bias(channels, stride, layout, device):
-    x, weight = whole(2, channels, 18, 16, device=device), whole(8, channels, 4, 4, device=device)
-    args = x.contiguous(memory_format=layout), weight, torch.randn(8, device=device).bfloat16()
-    report = check(lambda x, w, b: F.conv2d(x, w, b, stride).relu(), *args, then=[args], rtol=0, atol=0)
-    as_product = (channels, stride, layout) == (3, 4, torch.contiguous_format)
-    assert ("aten.convolution.default" in report.graphs[0].library_calls) != as_product
-    assert '"braze.add"' in report.graphs[0].stages["import"]
+    shapes = (2, channels, 18, 16), (32, channels, 4, 4)
+    x, weight = (whole(*shape, device=device).contiguous(memory_format=layout) for shape in shapes)
+    args = x, weight, torch.randn(32, device=device).bfloat16()
+    (graph,) = check(lambda x, w, b: F.conv2d(x, w, b, stride).relu(), *args, rtol=0, atol=0).graphs
+    assert ("aten.convolution.default" in graph.library_calls) != ((channels, stride) == (3, 4))
+    assert '"braze.add"' in graph.stages["import"]
     check(lambda x, w, b: F.conv2d(x, w, b, stride), *args, grad=True, rtol=2e-2, atol=2e-2)
