@@ -14,7 +14,7 @@ from braze.dialects.graph import Op
 from braze.frontend.compat import observers
 from braze.frontend.fx import locations
 from braze.frontend.report.graph import kind_and_name, places_inside
-from braze.frontend.report.timeline import Attribution, MarkedRun, Uncompiled, Unmarked
+from braze.frontend.report.timeline import Attribution, MarkedRun, Uncompiled, Unmarked, idle_us
 from braze.runtime.executor import Executor
 
 KINDS = ("kernel", "library", "fallback", "not compiled", "host")
@@ -120,9 +120,13 @@ def measure(step: Callable[[], object], repeats: int) -> StepTime:
     if not on_gpu and any(executor.device.type == "cuda" for executor in executors):
         raise RuntimeError("torch's profiler saw no work on the GPU: it needs CUPTI, which no other tool may hold")
     calls = found.calls + timeline.calls
-    spent = found.on_gpu(observers.profiled(lambda: finished(step, repeats))) if on_gpu else found.on_cpu()
-    # Profiling slows small parts a little, so they can come to more than the whole.
-    scale = min(1 / repeats, total / (sum(spent.values()) or 1))
+    usual = observers.profiled(lambda: finished(step, repeats)) if on_gpu else []
+    spent = found.on_gpu(usual) if on_gpu else found.on_cpu()
+    busy = sum(spent.values()) / repeats
+    # Profiling slows small parts a little, so they can come to more than the whole. They can also come to less while
+    # the GPU never waits, since it lowers its clock under a long load.
+    host = max(0.0, min(total - busy, idle_us(usual) / repeats if on_gpu else total))
+    scale = (total - host) / (busy or 1) / repeats
     sums: dict[Hashable, list[Share]] = defaultdict(list)
     for owner, us in spent.items():
         share = dataclasses.replace(_share(owner, calls[owner]), us=us)
@@ -137,6 +141,6 @@ def measure(step: Callable[[], object], repeats: int) -> StepTime:
         for alike in sums.values()
     ]
     waiting = "the GPU waits for Python" if on_gpu else "Python, guards and allocation"
-    parts.append(Share("host", waiting, us=max(0.0, total - sum(part.us for part in parts))))
+    parts.append(Share("host", waiting, us=host))
     reasons = sorted({executor.not_replayed for executor in executors if executor.not_replayed and on_gpu})
     return StepTime(total, sorted(parts, key=lambda part: -part.us), on_gpu, reasons)

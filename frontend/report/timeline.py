@@ -172,6 +172,13 @@ class Attribution:
         return spent
 
 
+def idle_us(events: Sequence[Event]) -> float:
+    """The time between the first call on the host and the end of the last, in which the GPU did nothing."""
+    calls = [event for event in events if event.on_gpu or _CUDA_CALL.fullmatch(event.name)]
+    span = max(event.end for event in calls) - min(event.start for event in calls)
+    return span / 1e3 - sum(_busy_us(events).values())
+
+
 def _busy_us(events: Sequence[Event]) -> dict[str, float]:
     """The GPU's time by the name of its work. What runs at once shares the time equally."""
     work = [event for event in events if event.on_gpu]

@@ -7,7 +7,7 @@ So 3.6 gets such a kernel with the axes of every tile in reverse.
 
 import re
 
-from braze.passes.lower.ttir.part import STRIDED
+from braze.passes.lower.ttir.part import NEAREST_FIRST, NEAREST_LATER
 
 _SHAPE = re.compile(r"(?<=tensor<)(?:\d+x)+")
 _AXIS = re.compile(r"(?<=\baxis = )(\d+)( : i32.*)")
@@ -21,7 +21,7 @@ def _from_the_end(found: re.Match[str]) -> str:
 
 
 def mirrored(ttir: str) -> str:
-    """The same text if no access is marked as having two such axes."""
-    if STRIDED not in ttir or any(name in ttir for name in _POSITIONAL):
+    """The same text unless an access would gain, and no store would lose."""
+    if NEAREST_LATER not in ttir or any(name in ttir for name in (NEAREST_FIRST, *_POSITIONAL)):
         return ttir
     return _SHAPE.sub(lambda shape: "".join(re.findall(r"\d+x", shape[0])[::-1]), _AXIS.sub(_from_the_end, ttir))

@@ -25,8 +25,9 @@ ATOMICS = {"sum": ATOMIC_ADD, "max": 6, "min": 7}
 RELAXED, ACQUIRE_RELEASE = 1, 4
 DEVICE_SCOPE = 1
 BYPASS_L1 = 3
-# Marks an access whose addresses jump along two axes or more: along the first by so many bytes, and no less far.
-STRIDED, LEAST_JUMP = "braze.strided", 64
+# They mark an access whose addresses jump along several axes, and say where the shortest jumps are. Under so many
+# bytes, any will do. A store loses far more than a load by a wrong choice, so only stores ask for the first axis.
+NEAREST_LATER, NEAREST_FIRST, LEAST_JUMP = "braze.nearest_later", "braze.nearest_first", 64
 # From this many elements for each thread, or so many neighbours with one divisor, f32 is divided four at a time.
 LEAST_DIVIDED, LEAST_SHARED = 4, 64
 
@@ -126,7 +127,11 @@ class PartLowering:
         strides = (expr.factor_out(index, lane)[0] for lane in self._tiles.axes(self._indices.value(index).lanes))
         # A stride of 0 here is of a lane that moves the address through data or a division.
         jumps = [abs(stride) if isinstance(stride, int) and stride else math.inf for stride in strides if stride != 1]
-        return {STRIDED: None} if len(jumps) > 1 and jumps[0] >= max(near, min(jumps[1:])) else {}
+        if len(jumps) < 2 or max(jumps) < near:
+            return {}
+        if jumps[0] >= min(jumps[1:]):
+            return {NEAREST_LATER: None}
+        return {NEAREST_FIRST: None} if op.name == "loop.store" else {}
 
     def _load(self, op: Op, along: frozenset[str] = frozenset()) -> Tile:
         dtype, mask = stored(op.result.dtype), self._mask(op)

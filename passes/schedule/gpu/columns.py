@@ -8,14 +8,13 @@ from braze.passes.schedule.gpu.streaming import LEAST_RUN, SINGLE_PASS_ROW, Stre
 from braze.passes.schedule.part import Part
 from braze.passes.schedule.plan import elements, power_above
 
-# A reduction down columns: its threads, and the rows that each loads at once.
-# The sums of 8192 x 4096 take 21% longer with another planner, 32% with 64 threads, and 7% with 4 rows.
-DOWNWARD_THREADS = 128
-DOWNWARD_UNROLL = 8
-DOWNWARD_WAVES = 4
+# A reduction down columns: its threads, the rows that each has in flight, and the programs on a processor. Over 33
+# kernels, 16 rows take 5% longer, and so do 6 programs.
+DOWNWARD_THREADS, DOWNWARD_UNROLL, DOWNWARD_WAVES = 128, 8, 4
 # The bytes of a row in one tile. Rows that cannot be loaded as vectors take shorter runs, and twice the threads.
 DOWNWARD_RUN, ODD_RUN = 2048, 256
-# Trips whose loads are in flight at once, in a loop of at least so many, and their share of shared memory.
+# Trips whose loads are in flight at once, in a loop of at least so many, and their share of shared memory. Without
+# a pipeline, 41 kernels take 8% longer.
 PIPELINE, LEAST_TRIPS, MOST_SHARED = 3, 4, 0.6
 # A loop that carries column partials is short of registers: it takes this many rows a trip, and a thread needs about
 # this many registers for itself and for each tensor that it reads. `layer_norm_train` takes 12% longer with 1 row,

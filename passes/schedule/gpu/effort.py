@@ -9,7 +9,8 @@ from braze.passes.schedule.part import Part
 from braze.passes.schedule.plan import power_below
 
 # The instructions of a thread's code. With more it runs short of registers, and then out of the instruction cache: sums
-# of `lgamma` and `digamma` take 4.6 times as long with 16 elements a thread as with 2.
+# of `lgamma` and `digamma` take 4.6 times as long with 16 elements a thread as with 2. Over 19 kernels that this
+# limits, twice as many take 7% longer.
 THREAD_INSTRUCTIONS = 512
 LEAST_SHARE = 2
 

@@ -8,6 +8,9 @@ from braze.passes.schedule.plan import power_below
 # The longest row to keep in registers, by the number of long values that are kept. With half, `softmax_32k` takes
 # 13% longer.
 RESIDENT_ROW = {1: 32768, 2: 16384, 3: 16384}
+# Rows that cannot be loaded as vectors are spread over the warps, an element to a thread. These lengths take 15 to 60%
+# less time with half the warps.
+SHORT_ODD_ROWS = range(33, 257)
 
 
 def reads_again(part: Part) -> bool:
@@ -29,6 +32,11 @@ class Rows(Streaming):
     def room_for(self, kept: int) -> int:
         wide = any(node.dtype.is_float and node.dtype.bits == 64 for node in self.part.nodes if node.free)
         return RESIDENT_ROW.get(max(kept, 1), SINGLE_PASS_ROW) // (2 if wide else 1)
+
+    def resident_warps(self, lanes: int, block: int) -> int:
+        part, warps = self.part, super().resident_warps(lanes, block)
+        odd = not part.aligned and part.bound == part.leading and part.size(part.bound) in SHORT_ODD_ROWS
+        return max(1, warps // 2) if odd else warps
 
     def row_room(self, axis: str, room: int) -> int:
         """Where the rows lie side by side, a program takes enough of them to coalesce, and no more than gains."""

@@ -24,7 +24,8 @@ HEAVY_THREADS = 256
 LOOP_UNROLL = 4
 # The most copies of the code that holding an axis may take, and the lanes beside it from which copies beat idle lanes.
 MOST_COPIES, AMPLE_LANES = 16, 1024
-# A short sum down the rows of a tile stays within each thread, if there are this many results to share out.
+# A short sum down the rows of a tile stays within each thread, if there are this many results to share out. The
+# gradient of grouped keys takes 9 us so, and 88 across lanes.
 MOST_SUMMED_COPIES, AMPLE_ROWS = 8, 1 << 16
 # Triton's time grows faster than the square of a kernel's loads and stores: one with 541 stores took five minutes.
 MOST_ACCESSES = 128

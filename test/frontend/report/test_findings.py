@@ -11,7 +11,7 @@ from support import compile_afresh
 import braze
 from braze.frontend.compat.observers import Event
 from braze.frontend.report import folding
-from braze.frontend.report.timeline import MARK, Attribution, Uncompiled, Unmarked
+from braze.frontend.report.timeline import MARK, Attribution, Uncompiled, Unmarked, idle_us
 
 SCREEN = 24
 
@@ -96,6 +96,7 @@ def test_a_gpus_time_goes_to_whoever_launched_the_work():
     usual = [event("gemm", 0, 6, True), event("gemm", 2, 8, True), event("memcpy", 9, 10, True)]
     spent = Attribution([line, step], marked).on_gpu(usual)
     assert spent == {line._replace(op="aten.mm"): 2, step: 6, Unmarked("memcpy"): 1}
+    assert idle_us([event("cuLaunchKernel", -3, -2), event("aten::view", 20, 21), *usual]) == 3 + 1
 
 
 @pytest.mark.sweep

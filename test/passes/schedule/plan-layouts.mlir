@@ -1,4 +1,4 @@
-// RUN: opt-tool --split-input-file --fuse-reductions --plan %s | FileCheck %s
+// RUN: opt-tool --split-input-file --fuse-reductions --plan --split-reductions --plan %s | FileCheck %s
 
 // The axis that is summed gets the lanes, and each middle row a program. The other way round, 16 would do all the work.
 // CHECK-LABEL: @slowest
@@ -14,7 +14,7 @@ func.func @slowest(%x: !x) -> tensor<1000xf32> {
 // 48 columns are three tiles of 16, with no idle lane. The sweep that stores starts where the one before it ended.
 // CHECK-LABEL: @columns
 // CHECK-NOT: descending
-// CHECK: planner = "downward"{{.*}}programs = "each", tile = 16 : i64}]
+// CHECK: planner = "downward"{{.*}}pipeline = 3{{.*}}programs = "each", tile = 16 : i64}]
 // CHECK: planner = "pointwise"{{.*}}descending = true, programs = "each", tile = 16 : i64}]
 !x = tensor<1000000x48xf32>
 func.func @columns(%x: !x) -> !x {
@@ -48,9 +48,9 @@ func.func @small(%x: !x) -> !x {
 
 // -----
 
-// A thread takes four matrices, which share its sines.
+// A thread takes two matrices, which share its sines.
 // CHECK-LABEL: @shared
-// CHECK: tilings = [{axis = "i0", descending = true, programs = "each", unroll = 4 : i64}, {
+// CHECK: tilings = [{axis = "i0", descending = true, programs = "each", unroll = 2 : i64}, {
 !x = tensor<256x2048x64xf32>
 !t = tensor<2048x1xf32>
 !w = tensor<64xf32>
@@ -60,4 +60,53 @@ func.func @shared(%x: !x, %t: !t, %w: !w) -> !x {
   %s = "braze.sin"(%a) : (!a) -> !a
   %y = "braze.mul"(%x, %s) : (!x, !a) -> !x
   return %y : !x
+}
+
+// -----
+
+// Each thread adds its own four rows.
+// CHECK-LABEL: @short_sum
+// CHECK: {axis = "i{{.}}", unroll = 4 : i64}
+!x = tensor<4096x4x512xf32>
+func.func @short_sum(%x: !x) -> tensor<4096x512xf32> {
+  %s = "braze.reduce"(%x) {kind = "sum", dims = [1]} : (!x) -> tensor<4096x512xf32>
+  return %s : tensor<4096x512xf32>
+}
+
+// -----
+
+// Long code leaves a thread four elements, where a plain sum gives it sixteen.
+// CHECK-LABEL: @heavy
+// CHECK: programs = "each", tile = 4 : i64}, {axis = "i1", tile = 256 : i64}], warps = 8
+// CHECK-LABEL: @light
+// CHECK: programs = "each", tile = 8 : i64}, {axis = "i1", tile = 256 : i64}], warps = 4
+!x = tensor<65536x256xf32>
+!s = tensor<65536xf32>
+func.func @heavy(%x: !x) -> !s {
+  %a = "braze.lgamma"(%x) : (!x) -> !x
+  %b = "braze.sin"(%a) : (!x) -> !x
+  %c = "braze.cos"(%b) : (!x) -> !x
+  %s = "braze.reduce"(%c) {kind = "sum", dims = [1]} : (!x) -> !s
+  return %s : !s
+}
+
+// -----
+
+!x = tensor<65536x256xf32>
+!s = tensor<65536xf32>
+func.func @light(%x: !x) -> !s {
+  %s = "braze.reduce"(%x) {kind = "sum", dims = [1]} : (!x) -> !s
+  return %s : !s
+}
+
+// -----
+
+// A warp takes 32 steps at a time, of eight rows of 16 states.
+// CHECK-LABEL: @states
+// CHECK: planner = "states"{{.*}}loop = true, tile = 32 : i64}{{.*}}warps = 1
+!x = tensor<4x1024x512x16xf32>
+func.func @states(%x: !x) -> tensor<4x1024x512xf32> {
+  %c = "braze.scan"(%x) {kind = "sum", dim = 1} : (!x) -> !x
+  %s = "braze.reduce"(%c) {kind = "sum", dims = [3]} : (!x) -> tensor<4x1024x512xf32>
+  return %s : tensor<4x1024x512xf32>
 }
