@@ -56,6 +56,9 @@ def overwrites_safely(kernel: Kernel, source: Value, output: Value) -> bool:
         needed = _accumulations(other) if other in waiting else set()
         if not needed <= awaited or (other in direct and (needed != awaited or other.free != store.free)):
             return False
+        # Programs along its other axes would each take the reduction again.
+        if not other.free <= store.free:
+            return False
     # A reduction that does not span the store's axes is repeated by programs that write other elements.
     readers = awaited & reading
     if not all(store.free <= node.free.union(node.axes) for node in readers):

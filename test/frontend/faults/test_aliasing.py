@@ -241,3 +241,17 @@ def test_writes_to_float64_numbers_on_the_host(device):
 
     numbers = (torch.tensor(value, dtype=torch.float64) for value in (0.25, 2.0, 7.0, 5.0))
     return f, [(torch.ones(3, device=device), next(numbers), next(numbers)) for _ in range(2)]
+
+
+@case(rtol=1e-5, atol=1e-5)
+def test_a_written_input_whose_maximum_scales_a_larger_result(device):
+    """Each program along the rows takes that maximum for itself."""
+
+    def f(z, x, y):
+        top, peak, columns = x.amax(), y.amax(), z.amax(0)
+        results = z * top, (z - columns) * peak
+        x.div_(top)
+        y.copy_(y / peak + columns)
+        return results
+
+    return f, [(torch.randn(8192, 64, device=device), *(torch.rand(64, device=device) + 2 for _ in range(2)))]
