@@ -175,7 +175,7 @@ class Attribution:
 def idle_us(events: Sequence[Event]) -> float:
     """The time between the first call on the host and the end of the last, in which the GPU did nothing."""
     calls = [event for event in events if event.on_gpu or _CUDA_CALL.fullmatch(event.name)]
-    span = max(event.end for event in calls) - min(event.start for event in calls)
+    span = max((event.end for event in calls), default=0) - min((event.start for event in calls), default=0)
     return span / 1e3 - sum(_busy_us(events).values())
 
 

@@ -78,8 +78,10 @@ def _with_more_channels(x: torch.Tensor, weight: torch.Tensor, settings: tuple[A
         return None
     outputs, channels, _, width = weight.shape
     formats = torch.contiguous_format, torch.channels_last
-    layouts = [each for each in formats if all(t.is_contiguous(memory_format=each) for t in (x, weight))]
-    if transposed or set(dilation) != {1} or not 1 < channels < LEAST_CHANNELS or width == 1 or len(layouts) != 1:
+    layouts, agreeing = ([each for each in formats if t.is_contiguous(memory_format=each)] for t in (x, weight))
+    if transposed or set(dilation) != {1} or not 1 < channels < LEAST_CHANNELS or width == 1:
+        return None
+    if len(layouts) != 1 or layouts != agreeing:
         return None
     if list(stride) == list(weight.shape[2:]) and not any(padding):
         return _of_patches(x, weight).contiguous(memory_format=layouts[0])

@@ -11,8 +11,8 @@ from braze.passes.lower.ttir.part import NEAREST_FIRST, NEAREST_LATER
 
 _SHAPE = re.compile(r"(?<=tensor<)(?:\d+x)+")
 _AXIS = re.compile(r"(?<=\baxis = )(\d+)( : i32.*)")
-# These give their axes a meaning by position.
-_POSITIONAL = ('"tt.dot"', '"tt.trans"', '"tt.reshape"')
+# Ops that give their axes a meaning by position, and those with an axis in a form that Braze does not write.
+_POSITIONAL = re.compile(r'tt\.(dot|trans|reshape|join|split|cat|gather|histogram)|(?<!")tt\.expand_dims|\}>\s*\(\{')
 
 
 def _from_the_end(found: re.Match[str]) -> str:
@@ -22,6 +22,6 @@ def _from_the_end(found: re.Match[str]) -> str:
 
 def mirrored(ttir: str) -> str:
     """The same text unless an access would gain, and no store would lose."""
-    if NEAREST_LATER not in ttir or any(name in ttir for name in (NEAREST_FIRST, *_POSITIONAL)):
+    if NEAREST_LATER not in ttir or NEAREST_FIRST in ttir or _POSITIONAL.search(ttir):
         return ttir
     return _SHAPE.sub(lambda shape: "".join(re.findall(r"\d+x", shape[0])[::-1]), _AXIS.sub(_from_the_end, ttir))

@@ -43,7 +43,7 @@ class Pointwise(Streaming):
         if (shared := self._shared(axis)) < LEAST_SHARED_OPS:
             return 1
         own = instructions(node for node in part.nodes if {axis, part.order[0]} <= node.free)
-        spare = OPS_PER_BYTE * part.bytes // part.size(part.rows) - own
+        spare = OPS_PER_BYTE * part.bytes // max(part.size(part.rows), 1) - own
         wanted = max(2, power_above(shared // max(spare, 1)))
         room = part.size(part.rows) // (LEAST_COPYING_PROGRAMS * self.processors * self.tile)
         most = LOOP_UNROLL * (2 if shared >= DEAR_SHARED_OPS else 1)

@@ -16,7 +16,8 @@ class StateScan(Rows):
 
     @staticmethod
     def suits(part: Part) -> bool:
-        return bool(part.held) and part.scanned.isdisjoint(part.ordered)
+        alone = set(part.order) == part.rows | part.held | part.scanned
+        return bool(part.held) and alone and part.scanned.isdisjoint(part.ordered)
 
     def _tiling(self, axis: str) -> Tiling:
         part, extent = self.part, self.part.extents[axis]

@@ -54,3 +54,16 @@ def test_a_dense_convolution_loses_its_bias(channels, stride, layout, device):
     assert ("aten.convolution.default" in graph.library_calls) != ((channels, stride) == (3, 4))
     assert '"braze.add"' in graph.stages["import"]
     check(lambda x, w, b: F.conv2d(x, w, b, stride), *args, grad=True, rtol=2e-2, atol=2e-2)
+
+
+@pytest.mark.gpu
+def test_a_convolution_under_autocast_at_any_batch(device):
+    def f(x, w, b):
+        with torch.autocast("cuda", torch.bfloat16):
+            return F.conv2d(x, w, b, 2, 1), F.conv2d(x, w, b, 3), F.conv_transpose1d(x[:, 0], w[:12, 0], b[:3])
+
+    weights = whole(32, 3, 3, 3, device=device).float(), torch.randn(32, device=device)
+    first, *others = ((whole(batch, 3, 12, 9, device=device).float(), *weights) for batch in (4, 7))
+    for args in (first, *others):
+        torch._dynamo.mark_dynamic(args[0], 0)
+    check(f, *first, then=others, rtol=0, atol=0, dynamic=None)
