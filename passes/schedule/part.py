@@ -109,8 +109,9 @@ class Part:
         chosen = {name for named in names if len(named) == 1 for name in named}
         extents = self.nest.axes
         few = {name for name in chosen if extents.get(name) in range(2, MOST_CASES + 1)}
-        few -= self._interleaved(few)
-        short = few | {name for name in self.bound if extents[name] in (3, 5, 6, 7)}
+        few -= set() if self.accumulations else self._interleaved(few)
+        odd = {name for name in self.bound if extents[name] in (3, 5, 6, 7)}
+        short = few | odd - self._interleaved(odd - self.ordered)
         cases: set[str] = set()
         for name in (name for name in reversed(extents) if name in short):
             spans = ((cases | {name}) & node.free.union(node.axes) for node in self.nodes)
@@ -120,7 +121,7 @@ class Part:
 
     def _interleaved(self, axes: set[str]) -> set[str]:
         """Those along which a GPU stores neighbours. Each copy would write a part of every sector."""
-        stores = self.stores if isinstance(self.situation.target, Gpu) and not self.accumulations else ()
+        stores = self.stores if isinstance(self.situation.target, Gpu) else ()
         return {axis for store in stores for axis in axes if expr.factor_out(store.index, axis)[0] == 1}
 
     def _access(self, node: Node) -> Access:

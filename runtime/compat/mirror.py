@@ -11,8 +11,11 @@ from braze.passes.lower.ttir.part import NEAREST_FIRST, NEAREST_LATER
 
 _SHAPE = re.compile(r"(?<=tensor<)(?:\d+x)+")
 _AXIS = re.compile(r"(?<=\baxis = )(\d+)( : i32.*)")
-# Ops that give their axes a meaning by position, and those with an axis in a form that Braze does not write.
-_POSITIONAL = re.compile(r'tt\.(dot|trans|reshape|join|split|cat|gather|histogram)|(?<!")tt\.expand_dims|\}>\s*\(\{')
+# Ops that give their axes a meaning by position, and those with an axis in a form that Braze does not write. Triton
+# aborts on some mirrored scans.
+_POSITIONAL = re.compile(
+    r'tt\.(scan|dot|trans|reshape|join|split|cat|gather|histogram)|(?<!")tt\.expand_dims|\}>\s*\(\{'
+)
 
 
 def _from_the_end(found: re.Match[str]) -> str:

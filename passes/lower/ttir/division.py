@@ -38,6 +38,11 @@ def _between(ops: GpuArithmetic, x: Tile, low: float, high: float) -> Tile:
     return ops.apply("and", ops.of("ge", size, low), ops.of("le", size, high))
 
 
+def exact_inverse(divisor: float) -> float | None:
+    """Of a power of two that every float type holds, such as the length of a row."""
+    return 1 / divisor if 1 <= abs(divisor) <= 2**14 and abs(math.frexp(divisor)[0]) == 0.5 else None
+
+
 def of_f32(ops: GpuArithmetic, a: Tile, b: Tile) -> Tile:
     """For tiles of which a thread holds several elements. The reciprocal is refined as the assembler refines it."""
     rough = ops.apply("fast_recip", b)

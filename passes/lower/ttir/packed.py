@@ -57,7 +57,7 @@ class Field(NamedTuple):
 FIELDS = [Field(shift, bits, to) for to in _HALVES for shift in range(8) for bits in range(1, 9 - shift)]
 
 
-def _number(value: Value) -> float:
+def number(value: Value) -> float:
     """NaN if it is not a constant."""
     return value.op.attrs["value"] if value.op and value.op.name == "braze.constant" else math.nan
 
@@ -67,9 +67,9 @@ def _field(convert: Op) -> tuple[Value, Field] | None:
     (source,), shift, bits = convert.operands, 0, 8
     if source.dtype not in (DType.I8, DType.U8) or convert.result.dtype not in _HALVES:
         return None
-    if (op := source.op) and op.name == "braze.and" and (mask := _number(op.operands[1])) in _MASKS:
+    if (op := source.op) and op.name == "braze.and" and (mask := number(op.operands[1])) in _MASKS:
         source, bits = op.operands[0], int(mask).bit_length()
-    count = _number(op.operands[1]) if (op := source.op) and op.name == "braze.shr" else 0
+    count = number(op.operands[1]) if (op := source.op) and op.name == "braze.shr" else 0
     # A signed shift brings in copies of the sign, which only a mask can take out again.
     if op and count in range(1, 8) and (source.dtype is DType.U8 or bits + count <= 8):
         source, shift, bits = op.operands[0], int(count), min(bits, 8 - int(count))
@@ -87,7 +87,7 @@ def from_bytes(ops: GpuArithmetic, convert: Op, values: Mapping[Value, Tile]) ->
 def is_on_halves(op: Op) -> bool:
     """Whether its result is a 16-bit float, and its operands are values of that type."""
     dtype = op.result.dtype
-    return dtype in _HALVES and all(x.dtype is dtype or _number(x) in range(-256, 257) for x in op.operands)
+    return dtype in _HALVES and all(x.dtype is dtype or number(x) in range(-256, 257) for x in op.operands)
 
 
 def in_pairs(ops: GpuArithmetic, op: Op, values: Mapping[Value, Tile]) -> Tile | None:

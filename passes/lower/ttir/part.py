@@ -100,6 +100,8 @@ class PartLowering:
     def _divide(self, op: Op) -> Tile:
         ops, sizes, dtype = self._ops, self._tiles.sizes, op.result.dtype
         a, b = (ops.convert(self._values[value], value.dtype.wide) for value in op.operands)
+        if inverse := division.exact_inverse(packed.number(op.operands[1])):
+            return ops.of("mul", a, inverse)
         if packed.is_on_halves(op):
             return (division.of_bf16 if dtype is DType.BF16 else division.of_f16)(ops, a, b)
         lanes = self._tiles.axes(a.lanes | b.lanes)

@@ -4,7 +4,7 @@ from braze.dialects.algebra.expr import ceil_divide
 from braze.dialects.target import Gpu
 from braze.passes.nest.nest import Node
 from braze.passes.schedule.gpu.rows import Rows, reads_again
-from braze.passes.schedule.gpu.streaming import LEAST_RUN, SINGLE_PASS_ROW, Streaming, is_large
+from braze.passes.schedule.gpu.streaming import LEAST_RUN, SINGLE_PASS_ROW, Streaming, is_large, stores_reduced_axes
 from braze.passes.schedule.part import Part
 from braze.passes.schedule.plan import elements, power_above
 
@@ -48,11 +48,10 @@ class Downward(Streaming):
     def suits(part: Part) -> bool:
         if part.situation.constraints.strategy or part.scanned or len(part.leading) != 1:
             return False
-        return (
-            part.leading <= part.rows
-            and is_large(part)
-            and (not reads_again(part) or bool(Rows(part, None, True).split))
-        )
+        if not (part.leading <= part.rows and is_large(part)):
+            return False
+        # A variance or a log-sum takes one pass by the correction term.
+        return not (reads_again(part) and stores_reduced_axes(part)) or bool(Rows(part, None, True).split)
 
     def resident_limit(self) -> int:
         return DOWNWARD_THREADS * min(self.part.vector, 8) * (1 if self.part.aligned else 2)

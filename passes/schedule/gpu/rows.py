@@ -9,7 +9,7 @@ from braze.passes.schedule.plan import power_below
 # 13% longer.
 RESIDENT_ROW = {1: 32768, 2: 16384, 3: 16384}
 # Rows that cannot be loaded as vectors are spread over the warps, an element to a thread. These lengths take 15 to 60%
-# less time with half the warps.
+# less time with two warps than with four.
 SHORT_ODD_ROWS = range(33, 257)
 
 
@@ -33,10 +33,11 @@ class Rows(Streaming):
         wide = any(node.dtype.is_float and node.dtype.bits == 64 for node in self.part.nodes if node.free)
         return RESIDENT_ROW.get(max(kept, 1), SINGLE_PASS_ROW) // (2 if wide else 1)
 
-    def resident_warps(self, lanes: int, block: int) -> int:
-        part, warps = self.part, super().resident_warps(lanes, block)
+    def _warps(self) -> int:
+        part, warps = self.part, super()._warps()
         odd = not part.aligned and part.bound == part.leading and part.size(part.bound) in SHORT_ODD_ROWS
-        return max(1, warps // 2) if odd else warps
+        plain = not (self.split or part.scanned or self.constraints.warps) and self.share >= 16
+        return 2 if odd and plain and warps == 4 else warps
 
     def row_room(self, axis: str, room: int) -> int:
         """Where the rows lie side by side, a program takes enough of them to coalesce, and no more than gains."""

@@ -158,7 +158,8 @@ class Streaming(abc.ABC):
     def _short_sums(self) -> set[str]:
         part = self.part
         slow = part.bound - part.leading - part.scanned - part.held - part.ragged.keys()
-        short = {axis for axis in slow if part.is_static(axis) and 0 < part.extents[axis] <= MOST_SUMMED_COPIES}
+        most = MOST_SUMMED_COPIES if stores_reduced_axes(part) else MOST_COPIES
+        short = {axis for axis in slow if part.is_static(axis) and 0 < part.extents[axis] <= most}
         return short if part.size(short) <= MOST_COPIES and part.size(self.rows) >= AMPLE_ROWS else set()
 
     def _is_outer(self, axis: str) -> bool:
@@ -355,6 +356,10 @@ class Streaming(abc.ABC):
 
 def is_large(part: Part) -> bool:
     return max(map(part.size, part.spaces)) >= LEAST_LARGE
+
+
+def stores_reduced_axes(part: Part) -> bool:
+    return any(not part.bound.isdisjoint(store.free) for store in part.stores)
 
 
 def can_peel(part: Part, tilings: Mapping[str, Tiling]) -> bool:

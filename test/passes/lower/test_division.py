@@ -45,3 +45,11 @@ def test_16_bits(dtype, device):
     chosen = [*SPECIAL, 3, -6, 7.25, info.max, info.max / 3, info.tiny, info.tiny * 3 / 64, info.tiny * info.eps]
     for y in every.view(-1, 1024, 1) if device == "cuda" else [torch.tensor(chosen).to(dtype)[:, None]]:
         assert_same_bits(divide(every, y), every / y)
+
+
+@pytest.mark.parametrize("count", [1, 4, 6])
+def test_a_mean_divides_by_its_count(count, device):
+    x = torch.zeros(8, count, device=device)
+    x[:, 0] = torch.tensor([*SPECIAL, 3e38, 7, 7e-45, 1.3e-38])
+    total = x.double().sum(1).cpu()
+    assert_same_bits(compile_afresh(lambda x: x.mean(1))(x).cpu() + 0, (total / count).float() + 0)

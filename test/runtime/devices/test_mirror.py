@@ -15,7 +15,6 @@ PROGRAMS = {
     "pointwise": lambda x: x[::2, :, ::2] + 1,
     "pooling": lambda x: F.avg_pool2d(x, 2),
     "reduction": lambda x: x[:, ::2, ::2].sum(-1),
-    "scan": lambda x: x[:, ::2, ::2].cumsum(-1),
 }
 
 
@@ -27,8 +26,9 @@ def test_the_result_is_the_same(name, device, monkeypatch):
     assert mirror.mirrored(graph.kernels[0].ttir) != graph.kernels[0].ttir
 
 
-def test_tiles_with_a_contiguous_axis_stay_as_they_are(device):
-    (graph,) = check(lambda x: x[:, :40] + x[0, 0], torch.randn(600, 64, device=device)).graphs
+@pytest.mark.parametrize("f", [lambda x: x[:, :40] + x[0, 0], lambda x: x[::2, ::2].cumsum(1)], ids=["rows", "scan"])
+def test_scans_and_tiles_with_a_contiguous_axis_stay_as_they_are(f, device):
+    (graph,) = check(f, torch.randint(9, (600, 64), device=device).float()).graphs
     assert mirror.mirrored(graph.kernels[0].ttir) == graph.kernels[0].ttir
 
 
