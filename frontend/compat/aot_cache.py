@@ -8,7 +8,7 @@ import importlib.metadata
 import itertools
 import json
 import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -40,7 +40,12 @@ FRONTEND = digest(
 _PLAIN = (torch.Tensor, torch.nn.Parameter, FakeTensor)
 
 
-def _hides_something(module: GraphModule, node: Node) -> bool:
+def _lifted(graph: GraphModule) -> dict[str, torch.Tensor]:
+    """The graph's own tensors that AOTAutograd makes inputs, such as an optimizer's parameters and state."""
+    return dict((*graph.named_parameters(remove_duplicate=False), *graph.named_buffers(remove_duplicate=False)))
+
+
+def _hides_something(module: GraphModule, node: Node, lifted: Mapping[str, torch.Tensor]) -> bool:
     """Whether tracing the node depends on what a key only names: a user's Python code, or a constant's values."""
     target, example = node.target, node.meta.get("example_value")
     if isinstance(example, torch.Tensor) and type(example) not in _PLAIN:
@@ -51,7 +56,8 @@ def _hides_something(module: GraphModule, node: Node) -> bool:
     if isinstance(target, OpOverload | OpOverloadPacket):
         return not str(target).startswith(("aten.", "prims."))
     if node.op == "get_attr":
-        return not isinstance(getattr(module, str(target), None), GraphModule)
+        is_input = type(lifted.get(str(target))) in _PLAIN
+        return not (is_input or isinstance(getattr(module, str(target), None), GraphModule))
     return node.op == "call_module"
 
 
@@ -66,12 +72,13 @@ def obstacle(graph: GraphModule, inputs: Sequence[Any]) -> str | None:
     if overrides.any_in_force():
         return "this process overrides an op of torch"
     # Tracing depends on how inputs overlap, which torch's key leaves out.
-    storages = list(map(internals.storage_of, _dense(inputs)))
+    lifted = _lifted(graph)
+    storages = list(map(internals.storage_of, _dense([*lifted.values(), *inputs])))
     if len(set(storages)) < len(storages):
         return "inputs share memory"
     for module in internals.graph_modules(graph):
         for node in module.graph.nodes:
-            if _hides_something(module, node):
+            if _hides_something(module, node, lifted if module is graph else {}):
                 return f"no key can cover {node.name}: a custom op, a subclass, a constant or a float that varies"
         try:
             # torch does not look inside the bodies of higher-order ops.
@@ -116,6 +123,8 @@ def _keeps_guards(sizes: list[torch.SymInt], since: int) -> bool:
 
 def _parts(graph: GraphModule, inputs: Sequence[Any], options: Options) -> dict[str, str]:
     """A digest of each thing that a key covers. torch's own key has the code and the types again."""
+    lifted = list(_lifted(graph).values())
+    inputs = [*lifted, *inputs]
     gpus = sorted({x.device.index for x in inputs if isinstance(x, torch.Tensor) and x.is_cuda})
     models = [torch.cuda.get_device_name(gpu) for gpu in gpus]
     libraries = (torch.backends.cudnn.version(), torch.cuda.current_device()) if gpus else None
@@ -124,7 +133,7 @@ def _parts(graph: GraphModule, inputs: Sequence[Any], options: Options) -> dict[
     lines = [node.meta.get("stack_trace") for module in modules for node in module.graph.nodes]
     # torch's key leaves out where each input lies in its storage, which `as_strided` can see.
     places = [(x.storage_offset(), internals.fills_storage(x)) for x in _dense(inputs)]
-    traced = [node.meta.get("example_value") for node in graph.graph.find_nodes(op="placeholder")]
+    traced = lifted + [node.meta.get("example_value") for node in graph.graph.find_nodes(op="placeholder")]
     parts = {
         "Braze, torch or Python": FRONTEND,
         "the options": options,

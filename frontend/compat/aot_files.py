@@ -123,7 +123,14 @@ def trace_for(backend: Callable[..., Any]) -> None:
 
 def _with_our_threads(load: Callable[[bytes], Any], ours: bytes, data: bytes) -> Any:
     """Dynamo guards on the number of threads, which by default is the number of the machine's cores."""
-    state = load(data)
+    rebuild = guards.GuardsStatePickler._unpickle_tensor
+
+    def without_missing(*parts: Any) -> Any:
+        """torch 2.11 leaves a gradient out of the file, and then cannot set the mark that it wrote in its place."""
+        return rebuild(*(None if isinstance(part, guards._Missing) else part for part in parts))
+
+    with mock.patch.object(guards.GuardsStatePickler, "_unpickle_tensor", without_missing):
+        state = load(data)
     if data is ours:
         guard = state.output_graph.global_state_guard
         settings = json.loads(guard.__getstate__()) | {"num_threads": torch.get_num_threads()}

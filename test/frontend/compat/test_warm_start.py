@@ -104,6 +104,25 @@ def test_an_entry_serves_only_the_sizes_that_it_is_guarded_for(work, device):
             assert work(f, torch.randn(size, device=device), dynamic=True) & {"traced"} == expected
 
 
+def test_an_optimizers_step_is_traced_once(work, device):
+    def traces(shape, rate, steps_before):
+        values, grad = torch.randn(2, *shape, device=device)
+        params = [torch.nn.Parameter(values.clone()) for _ in range(2)]
+        optimizers = [torch.optim.AdamW([param], rate) for param in params]
+        for param, optimizer in zip(params, optimizers, strict=True):
+            param.grad = grad.clone()
+            for _ in range(steps_before):
+                optimizer.step()
+        with mock.patch.object(Importer, "run", autospec=True, side_effect=Importer.run) as run:
+            compile_afresh(optimizers[0].step, fullgraph=False)()
+        optimizers[1].step()
+        assert_same(*params)
+        return run.called
+
+    cases = ((4, 3), 0.1, 1), ((4, 3), 0.1, 5), ((4, 3), 0.2, 1), ((3, 4), 0.1, 1)
+    assert [traces(*case) for case in cases] == [True, False, True, True]
+
+
 def test_a_users_op_is_traced_again(work, device):
     for factor in (2, 3):
 

@@ -181,6 +181,17 @@ class Sign(enum.Enum):
     PLUS, MINUS = 1, -1
 
 
+def test_a_model_that_holds_gradients_is_saved(device, tmp_path):
+    def loss(model, x):
+        return model(x).sum()
+
+    args, path = (torch.nn.Linear(4, 4, device=device), torch.randn(2, 4, device=device)), tmp_path / "program"
+    loss(*args).backward()
+    torch.compile(loss, backend="braze", fullgraph=True).aot_compile((args, {})).save_compiled_function(path)
+    with path.open("rb") as file:
+        torch.testing.assert_close(torch.compiler.load_compiled_function(file)(*args), loss(*args))
+
+
 def test_other_functions_and_constants_are_refused(device):
     class Twice(torch.nn.Module):
         def forward(self, x):

@@ -128,7 +128,7 @@ class DiffusionTransformer(nn.Module):
 def diffusion_infer() -> Work:
     with torch.device(DEVICE):
         model = DiffusionTransformer(14, 1152, 16).to(BF16).requires_grad_(False)
-    return Work(model, (randn(16, 4, 32, 32), labels(1000, 16)), streaming=False)
+    return Work(lambda latent, times: model(latent, times), (randn(16, 4, 32, 32), labels(1000, 16)), streaming=False)
 
 
 class Adapted(nn.Module):
