@@ -7,9 +7,9 @@ import matplotlib.pyplot as plt
 
 DOCS = Path(__file__).parent
 SUITES = {
-    "Kernels": ("#2b6cb0", "kernels: device time"),
-    "Launches": ("#c05621", "launches: wall time, against Inductor's better mode"),
-    "Models": ("#2f855a", "models: wall time, against Inductor's better mode"),
+    "Kernels": ("#2b6cb0", "kernels: device time, against Inductor"),
+    "Attention": ("#c05621", "attention: device time, against the better of Inductor and an expert's rewrite"),
+    "Models": ("#2f855a", "models: wall time, against the best of eager and Inductor's two modes"),
 }
 
 
@@ -29,10 +29,10 @@ def main() -> None:
         ratios = dict(sorted(speedups(section).items(), key=lambda item: -item[1]))
         axes.bar_label(axes.bar(list(ratios), list(ratios.values()), color=colour, label=label), fmt="%.2f", size=6.5)
     axes.axhline(1, color="black", linewidth=0.8)
-    axes.set_ylabel("speed over Inductor on an H100")
-    axes.margins(x=0.01)
+    axes.set_ylabel("speed-up on an H200")
+    axes.margins(x=0.01, y=0.15)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
+    axes.legend(frameon=False, loc="upper right")
     plt.setp(axes.get_xticklabels(), rotation=50, ha="right", rotation_mode="anchor")
     figure.savefig(DOCS / "speed.svg", metadata={"Date": None, "Creator": None})
 
