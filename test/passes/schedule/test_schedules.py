@@ -179,3 +179,14 @@ def test_zeros_and_idle_lanes_in_divisions(device):
     for got, want in zip(quotients, (x / divisors[:, None], x / x[0].double().abs().sqrt().float()), strict=True):
         assert_same(got, want, rtol=0, atol=0)
         assert torch.equal(got.nan_to_num().signbit(), want.nan_to_num().signbit())
+
+
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.sweep)])
+def test_columns_in_a_pipelined_loop(dynamic, device):
+    def f(x, total):
+        total += x.amax(0)
+        return (x - x.mean(0)) / x.std(0)
+
+    calls = [(torch.randn(rows, 48, device=device) + 3, torch.ones(48, device=device)) for rows in (100003, 99840)]
+    (graph,) = check(f, *calls[0], then=calls[1 : 1 + dynamic], dynamic=dynamic, rtol=1e-4, atol=1e-4).graphs
+    assert dynamic or any("tt.num_stages" in kernel.ttir for kernel in graph.kernels)
