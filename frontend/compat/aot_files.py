@@ -123,7 +123,7 @@ def trace_for(backend: Callable[..., Any]) -> None:
 
 def _with_our_threads(load: Callable[[bytes], Any], ours: bytes, data: bytes) -> Any:
     """Dynamo guards on the number of threads, which by default is the number of the machine's cores."""
-    rebuild = guards.GuardsStatePickler._unpickle_tensor
+    rebuild: Callable[..., Any] = guards.GuardsStatePickler._unpickle_tensor
 
     def without_missing(*parts: Any) -> Any:
         """torch 2.11 leaves a gradient out of the file, and then cannot set the mark that it wrote in its place."""
