@@ -140,13 +140,14 @@ def insert_steps(op: Op) -> tuple[Size, ...]:
     return tuple(op.attrs.get("steps", (1,) * len(op.attrs["starts"])))
 
 
-@define("braze.reduce", "source segments*", kind=REDUCER, dims=list_of(INT), ordered=ORDERED)
+@define("braze.reduce", "source segments*", kind=REDUCER, dims=list_of(INT), ordered=ORDERED, stored=FLAG)
 def _reduce(op: Op) -> None:
     """Reduces `dims`, which the result drops, or keeps with size 1.
 
     Narrow floats accumulate in f32. NaN wins a `max` or `min`. `argmax` and `argmin` give the first winner's position,
     counted through `dims` in row-major order. On i1, `max` is any and `min` is all. An `ordered` reduction takes its
-    elements one by one, so that a value which is computed in two kernels has the same bits in both.
+    elements one by one, so that a value which is computed in two kernels has the same bits in both. A `stored` one
+    is computed once, however small what it is made from.
 
     `segments` are starts and ends, each of the result's shape. An element of the result then takes those from its start
     up to its end along the one dimension, in order. A start or an end outside that dimension is an error at run time.

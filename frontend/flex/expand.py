@@ -114,17 +114,17 @@ def _calls(module: GraphModule, options: Options) -> list[Node]:
     return [node for node in module.graph.nodes if node.target in _FORMULAS and options.products != "library"]
 
 
-def drop_block_lists(module: GraphModule, options: Options) -> None:
-    """Neither the formulas nor eager read them, so they need not be computed or saved."""
+def drop_unread_lists(module: GraphModule, options: Options) -> None:
+    """The formulas read a `BlockMask`'s lists of keys, so its others need not be computed or saved."""
     for call in _calls(module, options):
         at = list(inspect.signature(_FORMULAS[call.target]).parameters).index("block_mask")
-        (*lists, mask_mod), before = cast(Any, call.args[at]), call.all_input_nodes
-        call.update_arg(at, (*[None] * len(lists), mask_mod))
+        parts, before = cast(Any, call.args[at]), call.all_input_nodes
+        call.update_arg(at, flex_adapter.MaskParts.of(parts).alone(len(parts)))
         _erase_unused(before)
 
 
 def expand_flex_attention(module: GraphModule, options: Options) -> None:
-    drop_block_lists(module, options)
+    drop_unread_lists(module, options)
     for call in _calls(module, options):
         operands = examples(call.args[:3])
         if {x.dtype for x in operands} in _DTYPES and all(internals.size_hint(x.numel()) for x in operands):

@@ -1,7 +1,7 @@
 """What `flex_attention` and its gradient compute, in plain torch.
 
-Eager is the definition. It applies `mask_mod` to every score and reads none of a `BlockMask`'s lists, so neither do
-these. Scores are at least f32 from the start, and the log-sum and the maximum are in base 2.
+Eager is the definition, but that it ignores a `BlockMask`'s lists. Scores are at least f32 from the start, and the
+log-sum and the maximum are in base 2.
 """
 
 import math
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from braze.frontend.attention.product import is_unstored, scores_of
+from braze.frontend.compat import flex_adapter
 from braze.frontend.importer.rules import RULES, Rule, activations
 from braze.runtime.host.wide_product import wide_bmm
 from braze.runtime.options import Options
@@ -73,9 +74,21 @@ def _at_each_score(mod: Mod, like: Tensor, *tensors: Tensor, out_dims: Any = 0) 
     return mod(*(torch.arange(size, device=like.device) for size in like.shape), *tensors)
 
 
-def _visible(scores: Tensor, mask_mod: Mod, captured: Sequence[Any]) -> Tensor:
-    visible: Tensor = _at_each_score(lambda *place: mask_mod(*place, *captured), scores)
-    return visible
+def _is_listed(scores: Tensor, counts: Tensor, columns: Tensor, block: tuple[int, int]) -> Tensor:
+    """Whether a score's block is among the first `counts` of the `columns` in its row of blocks."""
+    rows, length = scores.shape[2:]
+    blocks, places = (torch.arange(n, device=scores.device) for n in (-(-length // block[1]), columns.shape[-1]))
+    table = ((columns[..., None, :] == blocks[:, None]) & (places < counts[..., None, None])).any(-1)
+    table = table[..., None, :, None].expand(*table.shape[:-1], block[0], -1, block[1])
+    return table.flatten(-2).flatten(-3, -2).narrow(-2, 0, rows).narrow(-1, 0, length)
+
+
+def _visible(scores: Tensor, block_mask: Sequence[Any], captured: Sequence[Any]) -> Tensor:
+    mask = flex_adapter.MaskParts.of(block_mask)
+    visible: Tensor = _at_each_score(lambda *place: mask.mask_mod(*place, *captured), scores)
+    if mask.partial:
+        visible = visible & _is_listed(scores, *mask.partial, mask.block)
+    return visible | _is_listed(scores, *mask.full, mask.block) if mask.full else visible
 
 
 def _modified(scores: Tensor, visible: Tensor, score_mod: Mod, captured: Sequence[Any]) -> Tensor:
@@ -108,7 +121,7 @@ def attend(
 ) -> tuple[Tensor, Tensor, Tensor]:
     shared = SharedKeys(query, key, options)
     scores = shared.scores(query, key) * scale
-    scores = _modified(scores, _visible(scores, block_mask[-1], mask_captured), score_mod, score_captured)
+    scores = _modified(scores, _visible(scores, block_mask, mask_captured), score_mod, score_captured)
     weights, share, log_sum, peak = _softmax(scores)
     out = shared.per_query((weights * share).to(value.dtype), value)
     return out, log_sum.squeeze(-1) / LN2, peak.squeeze(-1) / LN2
@@ -134,7 +147,7 @@ def attend_backward(
 ) -> tuple[Tensor, Tensor, Tensor, list[Tensor | None]]:
     shared = SharedKeys(query, key, options)
     scores = shared.scores(query, key) * scale
-    visible = _visible(scores, block_mask[-1], mask_captured)
+    visible = _visible(scores, block_mask, mask_captured)
     modified = _modified(scores, visible, score_mod, score_captured)
     # torch traces the log-sum as f32, which is too coarse for f64.
     origin = log_sum.unsqueeze(-1) * LN2 if log_sum.dtype == scores.dtype else _softmax(modified)[2]

@@ -144,5 +144,5 @@ class GraphReport:
             lines.append(f"bursts of its steps that are replayed apart: {self.executor.bursts}")
         lines += [f"not batch-invariant: {doubt}" for doubt in self.not_invariant]
         if any(name.startswith("flex_attention") for name in self.fallbacks):
-            lines.append("flex_attention ran unfused: it stores every score")
+            lines.append("flex_attention ran unfused: as in eager, it stores every score and reads no lists of blocks")
         return lines + [f"not fused: {reason}" for reason in dict.fromkeys(self.refused)]

@@ -177,7 +177,7 @@ class Storage:
             elif op.name == KNOWN:
                 self.stored.update(value for value in _condition(op) if value.op and value.op.name == "braze.reduce")
                 self._read_through.update(_condition(op))
-            elif op.name in ("braze.scatter", "braze.scan"):
+            elif op.name in ("braze.scatter", "braze.scan") or op.attrs.get("stored"):
                 self._require(op.result)
                 if op.name == "braze.scatter":
                     self._require(op.operands[0])

@@ -42,11 +42,11 @@ def _in_order(ops: list[Op]) -> list[Op]:
 
 @dataclass(frozen=True)
 class BoundMasks(Pass):
-    """Tell kernels which stretch of each row a mask leaves visible, and in which it changes nothing.
+    """Tell kernels which part of each row a mask leaves visible, and in which it changes nothing.
 
-    The mask is reduced to a few numbers for each row, and for each column if a sum runs the other way. That happens
-    once for all the heads and layers that share it, and serves computed and stored masks alike. Loops then skip the
-    blocks outside, and on tensor cores leave the mask out of those inside.
+    The mask is reduced to a stretch of each row, and of each column if a sum runs the other way. Unless inequalities
+    give that, its blocks of 64 x 64 are also listed, as the bits of words. This happens once for all the heads and
+    layers that share it. Loops then skip the hidden blocks, and on tensor cores leave the mask out of the full ones.
 
         %x = select %mask, %s, -inf      ->      %y = known (first <= j < plain_end), %s, (select %mask, %s, -inf)
                                                  %x = known not (first <= j < end), -inf, %y
@@ -71,9 +71,11 @@ class BoundMasks(Pass):
             writer.ops.append(op)
             if op in known:
                 (site, dims), writer.loc = known[op], op.loc
-                facts = [(Bounds(writer, sites.varying, sharing[site.key], dim).plain(), site.source) for dim in dims]
+                bounds = [Bounds(writer, sites.varying, sharing[site.key], dim) for dim in dims]
+                facts = [(own.shown.plain, site.source) for own in bounds]
                 if chain := ending.get(op):
                     fill = writer.constant(chain.fill, op.result.dtype)
-                    facts += [(Bounds(writer, sites.varying, chain, dim).hidden(), fill) for dim in dims]
+                    bounds = [Bounds(writer, sites.varying, chain, dim) for dim in dims]
+                    facts += [(condition, fill) for own in bounds for condition in own.hidden()]
                 _annotate(writer, op, facts)
         module.main.ops = _in_order(writer.ops)

@@ -16,7 +16,7 @@ from braze.passes.typical import hint
 HUGE, MOST_SCALE = 2.0**120, 2.0**10
 # This far below its row's maximum, a score's exponential is zero in f32.
 UNDERFLOW = 128.0
-# The scores have this many times the elements of a mask that is worth reading ahead.
+# The scores have this many times the elements of a mask that is worth reading ahead, unless a table has its blocks.
 LEAST_SHARING = 2
 # From this many keys, skipping some repays reading the queries and the keys once more.
 LEAST_GUARDED = 512
@@ -94,7 +94,7 @@ class _Walk:
             return False
         shapes = zip(site.shape, *(other.shape for other in self.found), strict=True)
         joint = math.prod(max(hint(size, module.symbols) for size in sizes) for sizes in shapes)
-        return joint * LEAST_SHARING <= elements(module, result)
+        return joint * LEAST_SHARING <= elements(module, result) or any(map(self.sites.is_tabled, (site, *self.found)))
 
     def _before(self, op: Op) -> tuple[Value, bool] | None:
         """The operand from which the op passes the fill on, and whether a huge one stays far below the others."""

@@ -17,7 +17,7 @@ Planes = list[Size] | None
 EVERYWHERE: list[Size] = []
 NOWHERE: list[Size] = [-1]
 # A longer formula is left to be evaluated.
-MOST_DEPTH = 12
+MOST_DEPTH = 16
 
 _ARITHMETIC: dict[str, Callable[..., Size]] = {name: getattr(operator, name) for name in ("add", "sub", "mul", "neg")}
 

@@ -12,6 +12,8 @@ from braze.dialects.ops.tensor import CONTRACT
 from braze.dialects.types import DType
 from braze.passes.fusion.products import users_of
 from braze.passes.fusion.storage import COMPUTED, is_computed
+from braze.passes.masks.blocks import Blocks, Interval
+from braze.passes.masks.writer import TensorWriter
 
 # A number from here down may be meant to hide. It is -1e4, as bf16 rounds it.
 HIDING = -9984.0
@@ -36,6 +38,13 @@ class MaskSite(NamedTuple):
     @property
     def key(self) -> tuple[object, ...]:
         return self.mask, self.kind, self.op.result.tensor.shape
+
+    def judged(self, blocks: Blocks) -> Interval | None:
+        """Whether each block must show its scores, and whether it may."""
+        if self.kind not in ("shows", "hides"):
+            return None
+        own = blocks.interval(self.mask, blocks.index[-len(self.mask.tensor.shape) :])
+        return blocks.logic("not", [own]) if own and self.kind == "hides" else own
 
 
 def constant_of(value: Value) -> float:
@@ -119,6 +128,10 @@ class Sites:
             return None
         own = tuple(shape[dim] if dim in self.varying[mask] else 1 for dim in range(-len(shape), 0))
         return MaskSite(op, source, mask, kind, fill, own)
+
+    def is_tabled(self, site: MaskSite) -> bool:
+        own = site.judged(Blocks(TensorWriter(self.module.symbols), self.varying, site.op.result.tensor.shape))
+        return own is not None and own.is_tabled
 
     def summed(self, root: Value) -> list[int]:
         """Those of its last two dimensions along which something is summed later, and that are long."""

@@ -27,6 +27,17 @@ class TensorWriter:
             self._written[key] = self.ops[-1].result
         return self._written[key]
 
+    def along(self, kind: str, value: Value, dim: int, dtype: DType | None = None, **attrs: bool) -> Value:
+        """A reduction of one dimension, which is counted from the last and kept."""
+        shape = value.tensor.shape
+        kept = tuple(1 if at - len(shape) == dim else size for at, size in enumerate(shape))
+        return self.add("reduce", [value], kept, dtype or value.dtype, kind=kind, dims=(dim % len(shape),), **attrs)
+
+    def table(self, kind: str, value: Value, shape: tuple[Size, ...]) -> Value:
+        """A stored reduction of the last dimensions, which leaves `shape`."""
+        dims = tuple(range(len(shape), len(value.tensor.shape)))
+        return self.add("reduce", [value], shape, value.dtype, kind=kind, dims=dims, stored=True)
+
     def constant(self, value: float, dtype: DType) -> Value:
         return self.add("constant", [], (), dtype, value=float(value) if dtype.is_float else int(value))
 

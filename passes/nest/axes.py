@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 
 from braze.dialects.algebra import expr
 from braze.dialects.algebra.expr import Atom, Size
+from braze.passes.nest.listing import listed_axes
 from braze.passes.nest.nest import Nest, Node, expressions, reachable, whole_axes
 from braze.passes.nest.ragged import ragged_axes
 
@@ -40,18 +41,20 @@ def normalized(nest: Nest) -> Nest:
 def _divided_axis(nest: Nest) -> tuple[str, Size, Size] | None:
     nodes = nest.nodes()
     whole = whole_axes(nodes).union(ragged_axes(nodes))
-    for e in expressions(nodes):
-        for atom in expr.atoms(e):
-            if not isinstance(atom, Atom) or atom.op not in ("//", "%") or not nest.facts.nonnegative(atom.b):
-                continue
-            for name in expr.atoms(atom.a):
-                if name in nest.axes and name not in whole:
-                    inner = expr.exact_quotient(atom.b, expr.factor_out(atom.a, name)[0])
-                    if inner is None or inner == 1 or not nest.facts.nonnegative(inner):
-                        continue
-                    outer = expr.exact_quotient(nest.axes[name], inner)
-                    if outer is not None and outer not in (0, 1):
-                        return name, outer, inner
+    atoms = [atom for e in expressions(nodes) for atom in expr.atoms(e) if isinstance(atom, Atom)]
+    # Loops skip blocks along one axis, which a table of those blocks must not cut.
+    listed, remainders = listed_axes(nodes), {(atom.a, atom.b) for atom in atoms if atom.op == "%"}
+    for atom in atoms:
+        if atom.op not in ("//", "%") or not nest.facts.nonnegative(atom.b):
+            continue
+        for name in expr.atoms(atom.a):
+            if name in nest.axes and name not in whole and (name not in listed or (atom.a, atom.b) in remainders):
+                inner = expr.exact_quotient(atom.b, expr.factor_out(atom.a, name)[0])
+                if inner is None or inner == 1 or not nest.facts.nonnegative(inner):
+                    continue
+                outer = expr.exact_quotient(nest.axes[name], inner)
+                if outer is not None and outer not in (0, 1):
+                    return name, outer, inner
     return None
 
 

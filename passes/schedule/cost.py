@@ -6,6 +6,7 @@ from collections import defaultdict
 from braze.dialects.algebra.expr import ceil_divide
 from braze.dialects.ops.elementwise import BRANCHING, ELEMENTWISE
 from braze.dialects.target import Cpu
+from braze.passes.nest.listing import blockwise, listed_axes
 from braze.passes.nest.nest import Node, reachable
 from braze.passes.schedule.cores import is_full_f32, is_tf32, on_cores, operand_dtype, second_operand
 from braze.passes.schedule.part import Access
@@ -68,6 +69,7 @@ class _Estimate:
             self.trips[axis] = ceil_divide(self.trips[axis], max(segments, 1))
         self.programs = programs or math.prod(counts.values())
         self.contexts, self.computed = _contexts(stage), computed(stage.stores)
+        self.listed = listed_axes(self.part.nodes)
         self.lanes = {axis for axis, tiling in self.tilings.items() if tiling.tile > 1}
         self.products = {node: tiles for node in self.part.accumulations if (tiles := on_cores(node, stage.plan))}
         # Tensor cores read an operand from where it was loaded, so that no thread works on it.
@@ -84,7 +86,8 @@ class _Estimate:
 
     def _elements(self, node: Node, least: int = 1) -> int:
         """Every thread computes a tile that is too small."""
-        return elements(self.tilings, node.free.union(node.axes), least)
+        once = blockwise(node) & self.listed if self.listed and node.op == "load" else ()
+        return elements(self.tilings, node.free.union(node.axes).difference(once), least)
 
     def _echoes(self) -> dict[Node, int]:
         """How many threads compute each element of a tile that no access spans.

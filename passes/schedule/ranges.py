@@ -1,6 +1,6 @@
-"""Finds the stretch of an axis that a sweep must visit, and the stretch in which it needs no mask.
+"""Finds the part of an axis that a sweep must visit, and the part in which it needs no mask.
 
-Both come from `known` nodes, whose condition says that the axis lies between two numbers. Those may be data.
+Both come from `known` nodes, whose condition says that the axis lies between two numbers, or in a listed block.
 """
 
 import math
@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Container
 from typing import NamedTuple
 
 from braze.dialects.algebra import expr
+from braze.passes.nest.listing import tested_word
 from braze.passes.nest.nest import Node, reachable
 
 INF = math.inf
@@ -36,11 +37,30 @@ class Range(NamedTuple):
     outside: bool
 
 
+class Listing(NamedTuple):
+    """`condition` holds in the blocks whose bit is set in `word`, or with `outside` in all others."""
+
+    condition: Node
+    word: Node
+    outside: bool
+
+
 class Ranges(NamedTuple):
-    """Outside `live`, no reduction takes anything. Inside all of `plain`, their `known` nodes take the shorter way."""
+    """Outside `live`, no reduction takes anything. Inside all of `plain`, their `known` nodes take the shorter way.
+
+    `visited` and `unmasked` say the same of listed blocks.
+    """
 
     live: Range | None
     plain: list[Range]
+    visited: list[Listing]
+    unmasked: list[Listing]
+
+
+def _listing(condition: Node, axis: str) -> Listing | None:
+    outside = condition.op == "not"
+    word = tested_word(condition.args[0] if outside else condition, axis)
+    return Listing(condition, word, outside) if word else None
 
 
 def _range(condition: Node, axis: str) -> Range | None:
@@ -93,7 +113,10 @@ def ranges_of(reductions: Collection[Node], axis: str, inner: Container[str]) ->
     found = [own for condition in conditions if (own := _range(condition, axis))]
     found = [own for own in found if not any(name in inner for name in own.first.free | own.end.free)]
     live = next((own for own in found if own.outside and _take_nothing(reductions, nodes, own.condition)), None)
-    return Ranges(live, [own for own in found if not own.outside])
+    listed = [own for condition in conditions if (own := _listing(condition, axis))]
+    listed = [own for own in listed if not any(name in inner for name in own.word.free)]
+    visited = [own for own in listed if own.outside and _take_nothing(reductions, nodes, own.condition)]
+    return Ranges(live, [own for own in found if not own.outside], visited, [own for own in listed if not own.outside])
 
 
 def lengthens(live: Range, rows: str) -> bool:

@@ -7,11 +7,11 @@ from braze.dialects.algebra import expr
 from braze.dialects.algebra.expr import Size
 from braze.dialects.graph import Op, Value
 from braze.dialects.reducers import Merge, Number, Partial, identity
-from braze.dialects.types import DType
 from braze.passes.nest.nest import Node
 from braze.passes.schedule.cores import TiledProduct, is_tf32, on_cores, second_operand
 from braze.passes.schedule.emit.linearize import Linearizer, Point, Positions, States, instance_at
-from braze.passes.schedule.emit.ranged import Stretch, longest_segment, stretches
+from braze.passes.schedule.emit.listed import ListedLoops, take_lowest
+from braze.passes.schedule.emit.ranged import Stretch, index_number, longest_segment, stretches
 from braze.passes.schedule.ranges import ranges_of
 
 # Lanes past the end of an axis load zeros, for which these take a long detour, and their whole warp waits.
@@ -56,14 +56,10 @@ class GpuLinearizer(Linearizer):
         ops, axis = self.ops, axes[0]
         ranges = ranges_of(dict.fromkeys(node for node, _ in states), axis, axes[1:])
         # Bounds are counted in 32 bits.
-        if (
-            (ranges.live or ranges.plain)
-            and self.stage.part.situation.narrow
-            and not (stores or scans or self.stage.plan.peel)
-        ):
-            for stretch in stretches(self, axis, ranges):
-                states = self._stretch(stretch, axes, states)
-            return states
+        if any(ranges) and self.stage.part.situation.narrow and not (stores or scans or self.stage.plan.peel):
+            if (listed := ListedLoops(self, axis, ranges)).applies:
+                return self._words(listed, axes, states)
+            return self._stretches(stretches(self, axis, ranges), axes, states)
         counter = ops.fresh(f"{axis}_t")
         trips = self._open_trip(axis, expr.symbol(counter), only_stores=not (states or scans))
         running = [(scan, at) for scan in scans if scan.axes == (axis,) for at in self.points(scan.free, {})]
@@ -105,21 +101,40 @@ class GpuLinearizer(Linearizer):
             return value
         return self.ops.value("braze.select", [inside, value, self.ops.constant(1, value.dtype)], value.dtype)
 
-    def _stretch(self, stretch: Stretch, axes: Sequence[str], states: States) -> States:
-        ops, grid, axis, holding = self.ops, self.grid, axes[0], self.holding
-        counter = ops.fresh(f"{axis}_t")
+    def _words(self, listed: ListedLoops, axes: Sequence[str], states: States) -> States:
+        if listed.words == 1:
+            return self._stretches(listed.stretches(0), axes, states)
+        ops, (first, count) = self.ops, listed.live_words()
+        counter = ops.fresh(f"{axes[0]}_t")
 
         def body(carried: list[Value]) -> list[Value]:
-            trip = Number(ops, ops.value("loop.index", [], DType.I32, value=expr.symbol(counter)))
+            word = ops.clamped((index_number(self, expr.symbol(counter)) + first).value, listed.words)
+            return list(self._stretches(listed.stretches(word), axes, dict(zip(states, carried, strict=True))).values())
+
+        start, lanes = list(states.values()), self._carried_lanes(axes, states)
+        return dict(zip(states, ops.loop(counter, listed.words, start, lanes, body, end=count.value), strict=True))
+
+    def _stretches(self, found: list[Stretch], axes: Sequence[str], states: States) -> States:
+        for stretch in found:
+            states = self._stretch(stretch, axes, states)
+        return states
+
+    def _stretch(self, stretch: Stretch, axes: Sequence[str], states: States) -> States:
+        ops, grid, axis, holding = self.ops, self.grid, axes[0], self.holding
+        counter, bits = ops.fresh(f"{axis}_t"), [stretch.bits] if stretch.bits else []
+
+        def body(carried: list[Value]) -> list[Value]:
+            trip, *left = take_lowest(Number(ops, carried[-1])) if bits else [index_number(self, expr.symbol(counter))]
             positions = grid.block(axis, ops.clamped(stretch.block(trip).value, stretch.limit))
             self.open[axis] = [at._replace(mask=()) for at in positions] if stretch.holds else positions
             self.holding = holding | stretch.holds
-            return list(self.loops(axes[1:], dict(zip(states, carried, strict=True)), [], []).values())
+            found = self.loops(axes[1:], dict(zip(states, carried, strict=False)), [], [])
+            return [*found.values(), *(word.value for word in left)]
 
-        start, lanes = list(states.values()), self._carried_lanes(axes, states)
+        start, lanes = [*states.values(), *bits], self._carried_lanes(axes, states) + [[]] * len(bits)
         results = ops.loop(counter, stretch.limit, start, lanes, body, self.stage.plan.cores, stretch.trips)
         self.holding = holding
-        return dict(zip(states, results, strict=True))
+        return dict(zip(states, results, strict=False))
 
     def _carried_lanes(self, axes: Sequence[str], states: States) -> list[list[str]]:
         point = {name: self.grid.block(name, 0)[0] for name in axes} | {name: at[0] for name, at in self.open.items()}

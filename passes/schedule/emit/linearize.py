@@ -14,6 +14,7 @@ from braze.dialects.graph import Op, Value
 from braze.dialects.reducers import Merge, Number, Partial, combine
 from braze.dialects.types import DType
 from braze.passes.nest.kernel import as_op
+from braze.passes.nest.listing import listed_axes
 from braze.passes.nest.nest import Node, reachable
 from braze.passes.schedule.emit.builder import PartBuilder
 from braze.passes.schedule.emit.grid import Grid, Position
@@ -38,7 +39,7 @@ class Linearizer(abc.ABC):
         self.stage, self.grid, self.ops, self.buffers = stage, grid, builder, buffers
         copied = [axis for axis, tiling in stage.plan.tilings if tiling.unroll > 1]
         assert stage.part.scanned.isdisjoint(copied), "a scan carries no total from one copy of the code to the next"
-        self.sweeps = sweeps(stage)
+        self.sweeps, self.listed = sweeps(stage), listed_axes(stage.part.nodes)
         self.values: States = {}
         # The conditions of `known` nodes that hold in the loop being written.
         self.holding: frozenset[Node] = frozenset()
@@ -95,10 +96,21 @@ class Linearizer(abc.ABC):
         mask = [term for term in mask if not self.grid.facts.nonnegative(term)]
         if node.op == "test" and (not mask or any(self.grid.facts.nonnegative(-term - 1) for term in mask)):
             return Op("braze.constant", [], [DType.BOOL], {"value": int(not mask)}, node.loc)
+        index = expr.substitute(node.index, names)
+        if node.op == "load" and not node.dtype.is_float and node.free & self.listed:
+            index, point = self._once_for_tile(index, node, point)
         if node.op in ("load", "store", "check"):
             mask += self.mask(node.free, point)
         operands = [self.buffers(node.buffer), *inputs] if node.buffer else inputs
-        return as_op(node, operands, expr.substitute(node.index, names), mask)
+        return as_op(node, operands, index, mask)
+
+    def _once_for_tile(self, index: Size, load: Node, point: Point) -> tuple[Size, Point]:
+        """Where a tile lies within one entry of a table, its first lane reads that for all."""
+        index, point = self.grid.facts.simplify(index), dict(point)
+        for axis in load.free & self.listed:
+            if (lane := point[axis].lane) and lane not in expr.symbols(index):
+                point[axis] = point[axis]._replace(mask=tuple(expr.substitute(e, {lane: 0}) for e in point[axis].mask))
+        return index, point
 
     @staticmethod
     def mask(axes: Iterable[str], point: Point) -> list[Size]:

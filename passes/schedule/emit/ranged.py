@@ -23,6 +23,8 @@ class Stretch(NamedTuple):
     limit: Size
     # The conditions that hold throughout. With any, its blocks are whole too.
     holds: frozenset[Node] = frozenset()
+    # A word with a one for each trip. `block` then takes the place of that one, and not the counter.
+    bits: Value | None = None
 
 
 def _extreme(writer: Linearizer, kind: str, bounds: Iterable[Node]) -> Number:
@@ -39,19 +41,19 @@ def _extreme(writer: Linearizer, kind: str, bounds: Iterable[Node]) -> Number:
     return Number(ops, functools.reduce(functools.partial(ops.apply, kind), found))
 
 
-def _number(writer: Linearizer, value: Size) -> Number:
+def index_number(writer: Linearizer, value: Size) -> Number:
     return Number(writer.ops, writer.ops.value("loop.index", [], DType.I32, value=value))
 
 
 def _block_of(writer: Linearizer, axis: str, place: Number, rounds_up: bool) -> Number:
     place, size = place.apply("max", 0), writer.grid.tilings[axis].block
-    place = place.apply("min", _number(writer, writer.grid.extents[axis]))
+    place = place.apply("min", index_number(writer, writer.grid.extents[axis]))
     return (place.apply("add", size - 1) if rounds_up else place).apply("truncdiv", size)
 
 
 def live_blocks(writer: Linearizer, axis: str, live: Range | None, start: Size, count: Size) -> tuple[Number, Number]:
     """The first and the end of those that matter, among `count` from `start`."""
-    low, high = _number(writer, start), _number(writer, start + count)
+    low, high = index_number(writer, start), index_number(writer, start + count)
     if live:
         low = low.apply("max", _block_of(writer, axis, _extreme(writer, "min", [live.first]), rounds_up=False))
         high = high.apply("min", _block_of(writer, axis, _extreme(writer, "max", [live.end]), rounds_up=True))

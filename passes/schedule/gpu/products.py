@@ -13,6 +13,7 @@ from braze.dialects.algebra import expr
 from braze.dialects.algebra.expr import ceil_divide
 from braze.dialects.ops.elementwise import ELEMENTWISE
 from braze.dialects.target import Gpu
+from braze.passes.nest.listing import blockwise
 from braze.passes.nest.nest import Node, reachable
 from braze.passes.schedule.cores import LEAST_SIDE, Roles, is_full_f32, least_depth, may_use_cores
 from braze.passes.schedule.gpu.streaming import FORCED_TILE
@@ -150,7 +151,7 @@ class _ProductPlanner:
         target, sizes = self.part.situation.target, {}
         assert isinstance(target, Gpu)
         for load in (node for node in reachable(self.products) if node.op == "load"):
-            own = [self.tilings[axis] for axis in load.free]
+            own = [self.tilings[axis] for axis in load.free - blockwise(load)]
             size, looped = math.prod(t.block for t in own) * load.dtype.itemsize, any(t.loop for t in own)
             start = expr.substitute(load.index, dict.fromkeys(load.free, 0))
             sizes[load.buffer, start, looped] = size * (stages if looped else 1) * (size > LEAST_STAGED)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from support import check, compile_afresh
 from torch.nn.attention import flex_attention as flex
-from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 
 import braze
 
@@ -107,13 +107,6 @@ def test_lengths_may_be_symbolic(device):
 def test_gradients_in_float64_lose_nothing_to_the_saved_log_sum(device):
     args = normal(device, *[(2, 2, 12, 8)] * 3, dtype=torch.float64)
     assert_expanded(check(flex_attention, *args, grad=True, rtol=1e-12, atol=1e-12))
-
-
-@sweep
-def test_as_in_eager_only_the_function_masks_and_not_the_lists(device):
-    counts, first = (torch.full(shape, n, dtype=torch.int32, device=device) for shape, n in (((2,), 1), ((2, 2), 0)))
-    mask = BlockMask.from_kv_blocks(counts, first, BLOCK_SIZE=4, mask_mod=lambda b, h, i, j: i != j)
-    assert_expanded(check(lambda q: flex_attention(q, q, q, block_mask=mask), *normal(device, (1, 1, 8, 8))))
 
 
 @sweep

@@ -1,12 +1,15 @@
 // RUN: opt-tool --split-input-file --bound-masks %s | FileCheck %s
 
-// A stored mask is read once for both heads.
+// A stored mask is read once for both heads, and its blocks are listed.
 // CHECK-LABEL: func.func @stored
 // CHECK: %[[S:.*]] = "braze.contract"
 // CHECK: %[[X:.*]] = "braze.select"(%arg3, %[[S]],
-// CHECK: "braze.reduce"({{.*}}) {dims = [2], kind = "stretch"} : (tensor<1x256x256xi32>)
+// CHECK: "braze.reduce"({{.*}}) {dims = [3, 4], kind = "sum", stored = true} : (tensor<1x4x4x64x64xi32>)
+// CHECK: "braze.reduce"({{.*}}) {dims = [2], kind = "stretch", stored = true} : (tensor<1x4x4xi32>)
+// CHECK: "braze.reduce"({{.*}}) {dims = [3], kind = "sum", stored = true} : (tensor<1x4x1x64xi64>)
 // CHECK: %[[PLAIN:.*]] = "braze.known"(%{{.*}}, %[[S]], %[[X]])
-// CHECK: %[[HIDDEN:.*]] = "braze.known"(%{{.*}}, %{{.*}}, %[[PLAIN]])
+// CHECK: %[[OUTSIDE:.*]] = "braze.known"(%{{.*}}, %{{.*}}, %[[PLAIN]])
+// CHECK: %[[HIDDEN:.*]] = "braze.known"(%{{.*}}, %{{.*}}, %[[OUTSIDE]])
 // CHECK: "braze.exp"(%[[HIDDEN]])
 !q = tensor<2x256x16xbf16>
 !k = tensor<2x16x256xbf16>

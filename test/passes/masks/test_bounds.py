@@ -1,4 +1,4 @@
-"""The stretches that --bound-masks finds are true of the masks that they come from."""
+"""The stretches and lists that --bound-masks finds are true of the masks that they come from."""
 
 import math
 from unittest import mock
@@ -13,15 +13,16 @@ from braze.passes.masks import BoundMasks
 from braze.passes.scopes import without_dead
 
 LENGTH = 200
-# Each with whether it must be read, and whether its stretches end where it does and not at a block's edge.
+# Each with whether its blocks are listed. The others are solved, and so are bounded exactly.
 MASKS = {
-    "causal": (lambda i, j, _: j <= i, False, True),
-    "strict window": (lambda i, j, _: ~((i - j >= 70) | (j >= i)), False, True),
-    "band": (lambda i, j, _: (i - j).abs() < 80, False, True),
-    "triangle": (lambda i, j, _: torch.ones(LENGTH, LENGTH).triu(-3) != 0, False, True),
-    "documents": (lambda i, j, ids: (ids[:, None] == ids) & (j <= i), True, False),
-    "prefix": (lambda i, j, ids: (j <= i) | (ids < 1), True, False),
-    "stripes": (lambda i, j, _: ((i + j) % 3 != 0) & (j <= i), True, True),
+    "causal": (lambda i, j, _: j <= i, False),
+    "strict window": (lambda i, j, _: ~((i - j >= 70) | (j >= i)), False),
+    "band": (lambda i, j, _: (i - j).abs() < 80, False),
+    "triangle": (lambda i, j, _: torch.ones(LENGTH, LENGTH).triu(-3) != 0, False),
+    "documents": (lambda i, j, ids: (ids[:, None] == ids) & (j <= i), True),
+    "prefix": (lambda i, j, ids: (j <= i) | (ids < 1), True),
+    "stripes": (lambda i, j, _: ((i + j) % 3 != 0) & (j <= i), True),
+    "gap": (lambda i, j, _: (j < 64) | ((i // 2 - j // 2).abs() < 30), True),
 }
 
 
@@ -50,14 +51,16 @@ def conditions(shown, ids):
 
 
 @pytest.mark.parametrize("name", MASKS)
-def test_stretches_agree_with_their_mask(name):
-    shown, must_read, exact = MASKS[name]
+def test_bounds_agree_with_their_mask(name):
+    shown, is_listed = MASKS[name]
     at = torch.arange(LENGTH)
     reads, found = conditions(shown, at // 140)
     mask = shown(at[:, None], at, at // 140)
-    assert reads == must_read and len(found) == 4
-    for dim, plain, hidden in zip((-1, -2), found[:2], found[2:], strict=True):
-        hull = mask.cummax(dim).values & mask.flip(dim).cummax(dim).values.flip(dim)
-        assert not (plain & ~mask).any() and not (hidden & mask).any() and hidden.any()
-        assert not exact or (hidden == ~hull).all()
-        assert name == "stripes" or plain.any()
+    assert reads == is_listed and len(found) == 4 + 2 * is_listed
+    assert all(not (plain & ~mask).any() and (name == "stripes" or plain.any()) for plain in found[:2])
+    assert all(not (hidden & mask).any() and hidden.any() for hidden in found[2:])
+    if is_listed:
+        blocks = torch.nn.functional.max_pool2d(mask[None].float(), 64, ceil_mode=True)[0].bool()
+        assert all((hidden == ~blocks[at[:, None] // 64, at // 64]).all() for hidden in found[3::2])
+    else:
+        assert all((hidden == ~mask).all() for hidden in found[2:])

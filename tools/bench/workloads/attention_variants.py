@@ -5,9 +5,10 @@ import functools
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from braze.tools.bench.work import BF16, Work, Workloads, arange, labels, randn
-from braze.tools.bench.workloads.attention import HIDDEN, qkv, scores
+from braze.tools.bench.workloads.attention import HIDDEN, blocks, qkv, scores
 
 workload = Workloads()
 
@@ -90,6 +91,39 @@ def packed_einsum_train() -> Work:
         return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
 
     return Work(f, (randn(16, 730, 3 * 16 * 80, grad=True),), True, streaming=False, expert=expert)
+
+
+@workload
+def first_keys_and_window_train() -> Work:
+    def keep(i: Tensor, j: Tensor) -> Tensor:
+        return (j <= i) & ((j < 4) | (i - j < 512))
+
+    def f(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return scores(q, k).masked_fill(~keep(arange(8192)[:, None], arange(8192)), HIDDEN).softmax(-1) @ v
+
+    expert = functools.partial(flex_attention, block_mask=blocks(lambda b, h, i, j: keep(i, j), 8192))
+    return Work(f, qkv(1, 8, 8192, 64, grad=True), True, streaming=False, expert=expert)
+
+
+@workload
+def image_neighbours_infer() -> Work:
+    def keep(i: Tensor, j: Tensor) -> Tensor:
+        return ((i // 256 - j // 256).abs() <= 3) & ((i % 256 - j % 256).abs() <= 3)
+
+    def f(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return scores(q, k).masked_fill(~keep(arange(8192)[:, None], arange(8192)), HIDDEN).softmax(-1) @ v
+
+    expert = functools.partial(flex_attention, block_mask=blocks(lambda b, h, i, j: keep(i, j), 8192))
+    return Work(f, qkv(2, 8, 8192, 64), streaming=False, expert=expert)
+
+
+@workload
+def flex_chosen_blocks_train() -> Work:
+    """Each head has its own eight blocks of keys, for each block of queries."""
+    chosen = randn(1, 8, 64, 64).argsort(-1).int()
+    mask = BlockMask.from_kv_blocks(torch.full_like(chosen[..., 0], 8), chosen)
+    f = functools.partial(flex_attention, block_mask=mask, enable_gqa=True)
+    return Work(f, qkv(1, 8, 8192, 128, groups=2, grad=True), True, streaming=False)
 
 
 def window_train(length: int) -> Work:
