@@ -107,7 +107,9 @@ def _region(module: Module, source: Op, users: Mapping[Value, list[Op]]) -> Regi
         for op in users[value]:
             name = op.name.removeprefix("braze.")
             shrinks = name in ("reduce", "contract", "gather") and elements(module, op.result) * LEAST_GROWTH <= size
-            if shrinks or (name == "contract" and is_scores(source)):
+            # The gradient of a bias that is gathered for each query.
+            scatters = name == "scatter" and value is op.operands[1] and elements(module, op.result) < size
+            if shrinks or (is_scores(source) and (name == "contract" or scatters)):
                 sinks.append(op)
             elif name not in ELEMENTWISE and name not in ("view", "insert"):
                 return None
