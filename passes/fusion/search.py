@@ -20,6 +20,8 @@ MOST_SIBLINGS = 4
 MOST_VISITS = 128
 MOST_NODES = 640
 MOST_PARAMETERS = 96
+# Of a kernel on integers alone. The lists of a mask's blocks take 2.5 s to compile as one of 8 axes, to save a launch.
+MOST_TABLE_AXES = 4
 # A shared read smaller than this part of a kernel's largest operand is no reason to share loops.
 LEAST_SHARE = 1 / 8
 # A kernel that needs several statistics of its own scores gains only once the last has joined it.
@@ -129,12 +131,19 @@ class Search:
         calls, *before = (maths_calls(self._ops(one)) for one in (kernel, first.kernel, second.kernel))
         if calls > max(MOST_CALLS, *before):
             raise Refused("the kernel would call too many maths functions to compile quickly")
+        axes, *before = (len(one.nest.axes) for one in (kernel, first.kernel, second.kernel))
+        if axes > max(MOST_TABLE_AXES, *before) and all(map(_makes_table, (first.kernel, second.kernel))):
+            raise Refused("the kernel would have too many axes to compile quickly")
         together, apart = program.kernel_us(kernel), program.step_us(first) + program.step_us(second)
         if together == float("inf"):
             raise Refused("their loops have no schedule in common")
         if together > apart * (ONE_PASS_MARGIN if shares_scores(first, second) else 1):
             raise Refused(f"it would take about {together:.0f} us, against {apart:.0f} us apart")
         return kernel, operands
+
+
+def _makes_table(kernel: Kernel) -> bool:
+    return not any(node.dtype.is_float for node in kernel.nest.nodes())
 
 
 def _require_no_path(first: Step, second: Step) -> None:

@@ -44,6 +44,9 @@ MASKS = (
     lines("({j} <= {i}) | ({j} < {few}) ; ({j} <= {i}) | ({j} < {count_b} * 3) ; {j} < {keys} - {few} // 4"),
     lines("{i} // {few} == {j} // {few} ; {i} // {few} >= {j} // {few} ; ({i} - {j}) % 3 == 0"),
     lines("{documents}[{i}] // 24 == {documents}[{j}] // 24"),
+    lines("""
+        ({j} < 4) | (({i} - {j}).abs() < {few}) ; ({i} // 70 - {j} // 70).abs() != 1 ; ({i} // 64 + {j} // 64) % 2 == 0
+    """),
     lines("{j} <= {count_b} * {keys} // 24 ; {j} >= {count_b} * {keys} // 48 ; {flag_bj} ; {flag_ij} ; {flag}"),
 )
 MADE = ("{x}", "{x}", "outside(lambda: {x})")
