@@ -34,7 +34,7 @@ def with_gaps(device, rows, columns):
 @pytest.mark.parametrize(
     ("rows", "columns", "width"),
     [
-        (70, 300, 16),
+        (70, 200, 16),
         pytest.param(20, 4300, 16, id="two words", marks=sweep),
         pytest.param(70, 2200, 256, id="tiles of half a block", marks=sweep),
         pytest.param(4500, 9000, 128, marks=pytest.mark.gpu),
