@@ -225,6 +225,8 @@ def installed(monkeypatch, graphs=False):
         monkeypatch.setattr(lanes, "_lanes", {})
         for name in ("begin_pool", "end_pool", "release_pool"):
             monkeypatch.setattr(torch_adapter, name, lambda device, pool: None)
+        # A capture here sees only the ops that pass the dispatcher's modes.
+        monkeypatch.setattr(torch_adapter.Supplied, "call", lambda self, op, args, kwargs: op(*args, **kwargs))
         streams = SimpleNamespace(
             ExternalStream=Stream,
             current_stream=lambda device: Stream(fake.stream),

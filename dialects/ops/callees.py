@@ -28,10 +28,14 @@ class Callee(NamedTuple):
     is_exact: bool = False
     # `torch` has a function of its name, which writes the result into `out=`.
     takes_out: bool = False
+    # It asks the dispatcher for its results' memory, and so can be given buffers.
+    takes_buffers: bool = False
     # The ops whose time goes into arithmetic, and not into memory.
     is_product: bool = False
     is_convolution: bool = False
     is_attention: bool = False
+    # Its dropout passes the seed to the backward pass in the device's memory. Other attention may use the host's.
+    seeds_on_device: bool = False
     # It is the backward pass of a convolution or of attention.
     is_gradient: bool = False
 
@@ -67,9 +71,14 @@ _OPS = {
         masked_select repeat_interleave _to_copy copy _assert_async _local_scalar_dense
         """,
     "takes_out": "mm.default addmm.default bmm.default baddbmm.default addmv.default mv.default _int_mm.default",
+    "takes_buffers": "*attention* _grouped_mm _scaled_grouped_mm",
     "is_product": "mm bmm *addmm addbmm baddbmm *_mm _scaled_mm_v2 mv addmv dot vdot _addmm_activation",
     "is_convolution": "convolution convolution_backward",
     "is_attention": "*attention*",
+    "seeds_on_device": """
+        _scaled_dot_product_cudnn_attention _scaled_dot_product_cudnn_attention_backward
+        _scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_backward
+        """,
     "is_gradient": "convolution_backward *attention*_backward",
 }
 

@@ -4,11 +4,13 @@ A `!host.value` is a buffer, a view of one, a number or an object. Its type at t
 the op that makes it, and `type_of` finds it. The graph keeps its signature: `host.input` and `host.output` convert.
 """
 
+from collections.abc import Container
+
 from braze.dialects.graph import Function, Module, Op, Value
 from braze.dialects.ops.callees import callee
 from braze.dialects.ops.definitions import FLAG, INT, LAYOUT, SIZE, STRING, TYPE, define, list_of, optional, require
 from braze.dialects.ops.tensor import CALL, CALL_ATTRS, TORCH_NAMESPACES, argument_leaves
-from braze.dialects.types import OBJECT, SizeType, TensorType, Type
+from braze.dialects.types import OBJECT, DType, SizeType, TensorType, Type
 
 VALUE = "!host.value"
 STREAM = optional(INT).means("0, or none, is the caller's")
@@ -59,16 +61,51 @@ def layout_of(value: Value) -> TensorType:
     return layout
 
 
-def may_burst(step: Op) -> bool:
-    """Whether a graph could do it without memory of its own.
+def drops_out(op: Op) -> bool:
+    return op.name == "host.call" and callee(op.attrs["target"]).drops_out(op.attrs.get("args", ()))
+
+
+def draws(op: Op) -> bool:
+    """Whether it is attention that advances torch's generator."""
+    return drops_out(op) and not callee(op.attrs["target"]).is_gradient
+
+
+def is_idle_seed(op: Op, value: Value) -> bool:
+    """Attention passes a seed and an offset from forward to backward. Without dropout their values mean nothing."""
+    type = type_of(value)
+    small = isinstance(type, TensorType) and type.numel in (1, 2) and type.dtype in (DType.I64, DType.U64)
+    return small and op.name == "host.call" and callee(op.attrs["target"]).is_attention and not drops_out(op)
+
+
+def has_effect_on_host(call: Op) -> bool:
+    """A graph could not repeat it. It can repeat dropout, if the seed never leaves the device."""
+    if drops_out(call):
+        return not callee(call.attrs["target"]).seeds_on_device
+    return bool(call.attrs.get("effect") and call.results)
+
+
+def may_burst(step: Op, read: Container[Value]) -> bool:
+    """Whether a graph could do it on buffers that the program has allocated. Of its results, only those `read` matter.
 
     A library would keep the numbers of its capture, and an object has no address by which to tell it from the next.
     """
-    types = [type_of(value) for value in step.operands]
+    values = (*step.operands, *(value for value in step.results if value in read))
+    types = [type_of(value) for value in values if not is_idle_seed(step, value)]
     if stream_of(step) or any(isinstance(type, TensorType) and type.device for type in types):
         return False
-    is_product = step.name == "host.call" and step.attrs.get("out") and callee(step.attrs["target"]).takes_out
-    return step.name == "host.launch" or bool(is_product and all(isinstance(type, TensorType) for type in types))
+    if step.name != "host.call":
+        return step.name == "host.launch"
+    if not all(isinstance(type, TensorType) for type in types):
+        return False
+    target = callee(step.attrs["target"])
+    if step.attrs.get("out"):
+        return target.takes_out
+    is_fresh = bool(step.results) and not (step.attrs.get("aliases") or step.attrs.get("writes"))
+    return target.is_library and is_fresh and not (target.may_wait or has_effect_on_host(step))
+
+
+def read_values(main: Function) -> set[Value]:
+    return {value for op in main.ops if op.name != "host.release" for value in op.operands}
 
 
 def _host_values(op: Op, values: list[Value] | None = None) -> None:
@@ -209,10 +246,11 @@ def _verify_events(main: Function) -> None:
 
 def _verify_bursts(main: Function) -> None:
     places = {op: at for at, op in enumerate(op for op in main.ops if op.name not in NAMING)}
+    read = read_values(main)
     for steps in bursts_of(main):
         for at, op in enumerate(steps, places[steps[0]]):
             require(op, places[op] == at, "must follow the other steps of its burst directly")
-            require(op, may_burst(op), "is in a burst, and so may only write this device's buffers, on stream 0")
+            require(op, may_burst(op, read), "is in a burst, and so may only write this device's buffers, on stream 0")
 
 
 def _verify_arguments(op: Op) -> None:

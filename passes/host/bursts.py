@@ -6,22 +6,39 @@ from dataclasses import dataclass
 from typing import Literal
 
 from braze.dialects.graph import Module, Op, Value
-from braze.dialects.ops.host import NAMING, bursts_of, is_bufferized, may_burst, stream_count, type_of
+from braze.dialects.ops.callees import callee
+from braze.dialects.ops.host import NAMING, bursts_of, is_bufferized, may_burst, read_values, stream_count, type_of
 from braze.dialects.target import Cpu
 from braze.passes.base import Pass
-from braze.passes.host.capture import REPLAY_US, Costs, is_elsewhere, is_step, is_variable, obstacle
+from braze.passes.host.capture import REPLAY_US, Costs, is_elsewhere, is_step, is_variable, obstacle, obstacles
 from braze.passes.host.footprint import Sizes, footprint
 
 # A burst must save the host this many times what it takes to launch.
 LEAST_GAIN = 2
 # What a burst may add to the peak: the least that torch's allocator reserves at a time.
 SPARE_BYTES = 2 << 20
+# A library that takes no buffers has its results copied to them. So much takes the device as long as a small kernel.
+MOST_COPIED_BYTES = 2 << 20
+# One buffer that moves keeps a whole burst from replaying, and the device waits while the host allocates for it.
+MOST_STEPS = 48
 
 
-def _may_join(op: Op) -> bool:
-    if op.name == "host.alloc":
-        return not is_elsewhere(op.result)
-    return op.name in (*NAMING, "host.release") or (is_step(op) and may_burst(op))
+def _joiners(module: Module) -> set[Op]:
+    """The ops that may stand in a burst, or round one."""
+    refused, read, sizes = {op for op, _ in obstacles(module)}, read_values(module.main), Sizes(module)
+
+    def copied_bytes(op: Op) -> int:
+        is_copied = op.name == "host.call" and not callee(op.attrs["target"]).takes_buffers
+        return sum(sizes.estimate(type_of(value)) for value in op.results) if is_copied else 0
+
+    def may_join(op: Op) -> bool:
+        if op.name == "host.alloc":
+            return not is_elsewhere(op.result)
+        if op.name in (*NAMING, "host.release"):
+            return True
+        return is_step(op) and may_burst(op, read) and op not in refused and copied_bytes(op) <= MOST_COPIED_BYTES
+
+    return set(filter(may_join, module.main.ops))
 
 
 def _changes(module: Module) -> list[int]:
@@ -45,20 +62,19 @@ def _changes(module: Module) -> list[int]:
 
 def _runs(module: Module) -> Iterator[list[Op]]:
     """All the ops, in runs. One that has several may hold all its buffers at once, within the program's peak."""
-    changes = _changes(module)
+    changes, joiners = _changes(module), _joiners(module)
     room = SPARE_BYTES + max(0, *itertools.accumulate(changes))
     run: list[Op] = []
-    held = hoarded = 0
+    held = hoarded = steps = 0
     for op, change in zip(module.main.ops, changes, strict=True):
-        joins = _may_join(op)
-        if not joins or hoarded + max(change, 0) > room:
+        if op not in joiners or hoarded + max(change, 0) > room:
             yield run
-            run, hoarded = [], held
+            run, hoarded, steps = [], held, 0
         run.append(op)
-        held, hoarded = held + change, hoarded + max(change, 0)
-        if not joins:
+        held, hoarded, steps = held + change, hoarded + max(change, 0), steps + is_step(op)
+        if op not in joiners or steps == MOST_STEPS:
             yield run
-            run, hoarded = [], held
+            run, hoarded, steps = [], held, 0
     yield run
 
 
@@ -66,9 +82,9 @@ def _runs(module: Module) -> Iterator[list[Op]]:
 class MarkBursts(Pass):
     """In a program that cannot be captured, or would hold too much memory, number the runs of steps to replay.
 
-    A burst is launches and matrix products, with its allocations before it and its releases after. So its graph needs
-    no memory of its own, and it ends where it would raise the program's peak. With `when` at `auto`, only a program
-    that the host may hold up gets any.
+    A burst is launches and library calls, with its allocations before it and its releases after. Its calls' results are
+    allocated before it too. So its graph holds only scratch, and it ends where it would raise the program's peak. With
+    `when` at `auto`, only a program that the host may hold up gets any.
 
         host.launch(%a, %b)                    %c = host.alloc
         host.release(%a)                       host.launch(%a, %b) {burst = 0}

@@ -1,12 +1,13 @@
 """Whether a host program can be captured as a CUDA graph, and whether replaying it would pay."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from braze.dialects.algebra import expr
 from braze.dialects.graph import Module, Op, Value
-from braze.dialects.ops.callees import Callee, callee
-from braze.dialects.ops.host import type_of
+from braze.dialects.ops.callees import PHILOX_STATE, Callee, callee
+from braze.dialects.ops.host import draws, has_effect_on_host, is_idle_seed, layout_of, type_of
+from braze.dialects.target import Gpu
 from braze.dialects.types import OBJECT, DType, SizeType, TensorType, type_symbols
 from braze.passes.host.aliasing import Aliasing, is_foreign
 from braze.passes.host.footprint import Sizes, footprint
@@ -58,13 +59,6 @@ def is_step(op: Op) -> bool:
     return op.name in ("host.launch", "host.call") and not is_host_work(op)
 
 
-def is_random_state(op: Op, value: Value) -> bool:
-    """Attention passes a seed and an offset from forward to backward. Without dropout their values mean nothing."""
-    type = type_of(value)
-    small = isinstance(type, TensorType) and type.numel in (1, 2) and type.dtype in (DType.I64, DType.U64)
-    return small and op.name == "host.call" and callee(op.attrs["target"]).is_attention
-
-
 def varying_numbers(module: Module) -> set[Value]:
     """The numbers that may differ between two calls with the same sizes."""
     varying: set[Value] = set()
@@ -80,35 +74,55 @@ def varying_numbers(module: Module) -> set[Value]:
 
 def obstacle(module: Module) -> str | None:
     """Why the program cannot be captured."""
+    problem = next((problem for _, problem in obstacles(module)), None)
+    return problem or (None if any(map(is_step, module.main.ops)) else "it puts no work on the device")
+
+
+def obstacles(module: Module) -> Iterator[tuple[Op, str]]:
+    """Each op that no graph can hold, and why."""
     aliasing, varying = Aliasing(module.main), varying_numbers(module)
     known = frozenset().union(*(type_symbols(value.type) for value in module.main.args))
     read = {value for op in module.main.ops for value in op.operands}
+    has_drawn = False
     for op in module.main.ops:
+        has_drawn = has_drawn or draws(op)
         if op.name == "host.launch":
             if is_step(op) and any(map(is_elsewhere, op.operands)):
-                return f"the kernel {op.attrs['kernel']} uses another device"
+                yield op, f"the kernel {op.attrs['kernel']} uses another device"
         elif op.name == "host.call":
+            name = op.attrs["target"].removeprefix("object.")
             if any(type_symbols(type_of(value)) - known for value in op.results):
-                return f"{op.attrs['target'].removeprefix('object.')} gives a size that depends on data"
-            if is_step(op) and (problem := _call_problem(op, aliasing, varying, read)):
-                return f"{op.attrs['target'].removeprefix('object.')} {problem}"
-    return None if any(map(is_step, module.main.ops)) else "it puts no work on the device"
+                yield op, f"{name} gives a size that depends on data"
+            elif has_drawn and name == PHILOX_STATE:
+                # A graph's kernels get their seed before it starts.
+                yield op, "its kernels draw from torch's generator after attention has"
+            elif is_step(op) and (problem := _call_problem(module, op, aliasing, varying, read)):
+                yield op, f"{name} {problem}"
 
 
-def _call_problem(op: Op, aliasing: Aliasing, varying: set[Value], read: set[Value]) -> str | None:
+def _reads_groups_on_host(module: Module, op: Op) -> bool:
+    """Where torch has no kernel for a grouped product, it loops over the groups."""
+    if not op.attrs["target"].startswith("aten._grouped_mm."):
+        return False
+    dtypes = {layout_of(value).dtype for value in (op.operands[0], *op.results)}
+    return not (isinstance(gpu := module.target, Gpu) and gpu.capability // 10 in (9, 10) and dtypes == {DType.BF16})
+
+
+def _call_problem(module: Module, op: Op, aliasing: Aliasing, varying: set[Value], read: set[Value]) -> str | None:
     target = callee(op.attrs["target"])
     if target.is_foreign:
         return "may have effects on the host"
-    if any(is_number(value) and value in read for value in op.results) or target.may_wait:
+    gives_number = any(is_number(value) and value in read for value in op.results)
+    if gives_number or target.may_wait or _reads_groups_on_host(module, op):
         return "may wait for the device"
-    if target.drops_out(op.attrs.get("args", ())) or (op.attrs.get("effect") and op.results):
+    if has_effect_on_host(op):
         return "draws from torch's generator, or has another effect"
     if not varying.isdisjoint(op.operands):
         return "takes a number that changes between calls"
     kept = [value for value in op.results if value in aliasing.returned]
     # Of several results, one that only later steps use is checked there.
     used = kept if len(op.results) > 1 else op.results
-    if any(is_elsewhere(value) and not is_random_state(op, value) for value in (*op.operands, *used)):
+    if any(is_elsewhere(value) and not is_idle_seed(op, value) for value in (*op.operands, *used)):
         return "uses another device"
     if any(type_of(value) == OBJECT for value in (*op.operands, *kept)) or not all(map(aliasing.is_fresh, kept)):
         return "passes on something other than a new tensor"

@@ -2,10 +2,11 @@
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from braze.runtime.compat import versions
 
@@ -25,6 +26,10 @@ is_profiling: Callable[[], bool] = _core._autograd._profiler_enabled
 # A context that shows in torch's profiler under this name.
 profiler_event: Callable[[str], Any] = _core._profiler._RecordFunctionFast
 
+# From a tensor on the meta device to a real one of that layout, if there is one.
+Supply = Callable[[torch.Tensor], torch.Tensor | None]
+_FACTORIES = frozenset(f"aten::{name}" for name in "empty empty_strided empty_like new_empty new_empty_strided".split())  # noqa: SIM905
+
 # What reads each global flag that steers a matrix product on a GPU, and each that steers only other ops. Precisions are
 # read apart. The older `allow_tf32` flags set those too, and raise when they are read after a mix of the two.
 PRODUCT_FLAGS = """
@@ -39,16 +44,17 @@ OTHER_FLAGS = """
     _get_cudnn_depthwise_kernel _get_deterministic_fill_uninitialized_memory _get_linalg_preferred_backend
     _get_cublaslt_prefer_grouped_gemm _get_flash_sdp_enabled _get_fa3_sdp_enabled _get_fa4_sdp_enabled
     _get_mem_efficient_sdp_enabled _get_cudnn_sdp_enabled _get_math_sdp_enabled _get_overrideable_sdp_enabled
-    _get_math_sdp_allow_fp16_bf16_reduction _get_sdp_priority_order
+    _get_math_sdp_allow_fp16_bf16_reduction
     """.split()  # noqa: SIM905
 
 
 def flag_readers(products_only: bool) -> list[Callable[[], object]]:
-    """For those of the flags that this release has."""
+    """For those of the flags that this release has. What they read can be hashed."""
     names = PRODUCT_FLAGS + WORKSPACE_FLAGS * torch.cuda.is_available() + OTHER_FLAGS * (not products_only)
     ops = ["matmul"] if products_only else ["matmul", "conv", "rnn"]
     precisions = [functools.partial(_core._get_fp32_precision_getter, "cuda", op) for op in ops]
-    return [*precisions, *(getattr(_core, name) for name in names if hasattr(_core, name))]
+    order = [lambda: tuple(_core._get_sdp_priority_order())] * (not products_only)
+    return [*precisions, *order, *(getattr(_core, name) for name in names if hasattr(_core, name))]
 
 
 def cuda_queries() -> tuple[Callable[[], int], Callable[[int], int], Callable[[], bool]]:
@@ -104,6 +110,31 @@ def likeness(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     return lambda *given: (
         all(map(operator.is_, given, [given[at] for at in twins])) and check(*[given[at] for at in distinct])
     )
+
+
+class Supplied(TorchDispatchMode):
+    """Runs ops' kernels for a device so that `supply` may give each empty tensor that they ask the dispatcher for.
+
+    The same goes for the kernels of the ops that those call, where `enters` says so of their names.
+    """
+
+    def __init__(self, device: torch.device, supply: Supply, enters: Callable[[str], bool]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._device, self._supply, self._enters = device, supply, enters
+        self._keys = _core.DispatchKeySet(_core._dispatch_key_parse(device.type.upper()))
+
+    def call(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        with self:
+            return op.redispatch(self._keys, *args, **kwargs)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if op._schema.name in _FACTORIES:
+            device = kwargs.get("device") or getattr(args[0], "device", torch.device("cpu"))
+            is_here = device.type == self._device.type and device.index in (None, self._device.index)
+            if is_here and (given := self._supply(op(*args, **kwargs | {"device": "meta"}))) is not None:
+                return given
+        return self.call(op, args, kwargs) if self._enters(str(op)) else op(*args, **kwargs)
 
 
 def begin_pool(device: int, pool: tuple[int, int]) -> None:

@@ -7,7 +7,8 @@ import torch
 # One call of Philox, for each thread of cuRAND's layout.
 OFFSET_PER_DRAW = 4
 
-_lock = threading.Lock()
+# Held while a generator is read and then set.
+lock = threading.Lock()
 
 
 def philox_state(device: torch.device, draws: int) -> tuple[int, int]:
@@ -16,8 +17,8 @@ def philox_state(device: torch.device, draws: int) -> tuple[int, int]:
         # The CPU's generator is not Philox, and has no offset. So it draws a seed.
         return int(torch.empty((), dtype=torch.int64, device="cpu").random_()), 0
     # Setting a generator's offset also makes cuDNN's RNNs seed their dropout again. A twin shares all but that mark.
-    generator = torch.cuda.default_generators[device.index].graphsafe_get_state()
-    with _lock:
+    with lock:
+        generator = torch.cuda.default_generators[device.index].graphsafe_get_state()
         seed, offset = generator.initial_seed(), generator.get_offset()
         generator.set_offset(offset + OFFSET_PER_DRAW * draws)
     return seed - (seed >> 63 << 64), offset - (offset >> 63 << 64)

@@ -19,7 +19,7 @@ from braze.dialects.algebra.expr import Size
 from braze.dialects.graph import Module, Op, Value
 from braze.dialects.mlir.lowered import ALIGNMENT
 from braze.dialects.ops.callees import PHILOX_STATE, callee
-from braze.dialects.ops.host import layout_of, type_of
+from braze.dialects.ops.host import layout_of, read_values, type_of
 from braze.dialects.types import SizeType, TensorType, type_symbols
 from braze.passes.host.aliasing import Aliasing, is_foreign, written_operands
 from braze.runtime.compat import torch_adapter
@@ -110,7 +110,7 @@ class HostProgram:
         self._outputs = [value.op.operands[0] if value.op and value.op.operands else value for value in main.returned]
         self._heirs = {op.operands[0]: op.result for op in main.ops if op.name == "host.reuse"}
         self._launched = {place[value].base for op in main.ops if op.name == "host.launch" for value in op.operands}
-        self._used = {value for op in main.ops if op.name != "host.release" for value in op.operands}
+        self._used = read_values(main)
         # Values whose layout the program relies on. An op of ATen copes with any strides, but a user's may not.
         relying = [op for op in main.ops if op.name in ("host.view", "host.reuse") or is_foreign(op)]
         self._addressed = self._launched | {place[value].base for op in relying for value in op.operands}
@@ -277,8 +277,8 @@ class HostProgram:
         with contextlib.nullcontext() if other is None else source.block(guard):
             source.line(call)
 
-    def _invocation(self, op: Op) -> str:
-        source, name, out = self._source, op.attrs["target"], op.attrs.get("out", False)
+    def _call_arguments(self, op: Op) -> list[str]:
+        source, name = self._source, op.attrs["target"]
 
         def decode(attribute: Any) -> Any:
             return call_encoding.decode(
@@ -293,10 +293,14 @@ class HostProgram:
         arguments = [source.constant(argument) for argument in decode(op.attrs.get("args", ()))]
         if keywords := dict(decode(op.attrs.get("kwargs", ()))):
             arguments.append("**" + source.constant(keywords))
+        return arguments
+
+    def _invocation(self, op: Op) -> str:
+        source, name, arguments = self._source, op.attrs["target"], self._call_arguments(op)
         if name == PHILOX_STATE:
             state = rng.captured_state if isinstance(type_of(op.results[0]), TensorType) else rng.philox_state
             return f"{source.constant(state)}({source.constant(self._machine.device)}, {', '.join(arguments)})"
-        if out:
+        if op.attrs.get("out"):
             # Python's own binding of a function parses arguments faster than the op does.
             target = (
                 getattr(torch, name.split(".")[1])

@@ -13,6 +13,7 @@ from braze.dialects.ops.host import stream_of
 from braze.runtime.compat import torch_adapter
 from braze.runtime.devices.placement import Machine
 from braze.runtime.replay import lanes
+from braze.runtime.replay.capturers import Capturer, DrawingCapturer
 from braze.runtime.replay.graph import Graph, Recording, Variables
 
 # Ordinary calls come first, in which kernels compile and libraries set themselves up.
@@ -68,10 +69,11 @@ class Captures(abc.ABC):
             return f"it has graphs for {MOST_POOLS} other streams, which is the limit"
         return None
 
-    def capture(self, stream: int, variables: Variables, body: Callable[[Recording], Any]) -> Graph:
+    def capture(self, stream: int, variables: Variables, body: Callable[[Recording], Any], draws: bool) -> Graph:
+        """`draws` says that a library in it does, from torch's generator."""
         try:
             with lanes.capturing:
-                return self._capture(stream, variables, body)
+                return self._capture(stream, variables, body, draws)
         except torch.OutOfMemoryError:
             raise NotCaptured("its capture ran out of memory", LONGEST_REST) from None
         except lanes.UnfitAllocator as error:
@@ -80,13 +82,13 @@ class Captures(abc.ABC):
             # If the fault is not the capture's, the ordinary call raises it again.
             raise NotCaptured("its capture failed: " + str(error).partition("\n")[0], math.inf) from None
 
-    def _capture(self, stream: int, variables: Variables, body: Callable[[Recording], Any]) -> Graph:
+    def _capture(self, stream: int, variables: Variables, body: Callable[[Recording], Any], draws: bool) -> Graph:
         index, lane = self.device.index, lanes.lane(self.device, stream)
         lane.prepare(self._streams, self._library_streams)
         pool = self._pools.setdefault(stream, lanes.Pool(index))
         owned = pool.segments()
         try:
-            return Graph(index, stream, lane, pool, variables, body)
+            return Graph(index, (DrawingCapturer if draws else Capturer)(index, stream), lane, pool, variables, body)
         finally:
             # Under `max_split_size_mb`, an allocator that runs short frees blocks that older graphs still use.
             if not pool.owns(owned):

@@ -3,15 +3,18 @@
 A graph's *variables* are what may differ between its launches: addresses, and then the bits of numbers.
 """
 
-import weakref
+import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from braze.dialects.ops.callees import callee
 from braze.runtime.devices.cuda import driver, launcher
 from braze.runtime.devices.interface import Call
+from braze.runtime.replay import results
+from braze.runtime.replay.capturers import Capturer
 from braze.runtime.replay.lanes import COUNTER_BYTES, CaptureLane, Pool
 
 Variables = tuple[int, ...]
@@ -29,8 +32,8 @@ class _Use(NamedTuple):
 class Recording:
     """What a program that is being captured calls, in the place of launching."""
 
-    def __init__(self, device: int, lane: CaptureLane, variables: Variables) -> None:
-        self._device, self._lane, self._variables = device, lane, variables
+    def __init__(self, device: int, lane: CaptureLane, variables: Variables, capturer: Capturer) -> None:
+        self._device, self._lane, self._variables, self._capturer = device, lane, variables, capturer
         self._events: dict[int, torch.cuda.Event] = {}
         self._stream = 0
         self.uses: dict[int, list[_Use]] = defaultdict(list)
@@ -46,6 +49,14 @@ class Recording:
 
     def wait(self, event: int, stream: int) -> None:
         self._lane.streams[stream].wait_event(self._events[event])
+
+    def call(self, op: Any, buffers: results.Buffers, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Of a library, whose results go into the buffers."""
+        target = callee(str(op))
+        with (
+            self._capturer.drawing() if target.drops_out(args) and not target.is_gradient else contextlib.nullcontext()
+        ):
+            return results.fill(op, buffers, *args, **kwargs)
 
     def launch(self, call: Call, operands: Sequence[int | float]) -> None:
         slots, stream = launcher.Slots(call), self._lane.streams[self._stream].cuda_stream
@@ -67,30 +78,26 @@ class Recording:
 
 
 class Graph:
-    """What `body` does, given the recording, to be launched on `stream`."""
+    """What `body` does, given the recording."""
 
     def __init__(
         self,
         device: int,
-        stream: int,
+        capturer: Capturer,
         lane: CaptureLane,
         pool: Pool,
         variables: Variables,
         body: Callable[[Recording], Any],
     ) -> None:
-        recording, caller = Recording(device, lane, variables), torch.cuda.current_stream(device)
+        recording, caller = Recording(device, lane, variables, capturer), torch.cuda.current_stream(device)
         driver.bind_context(device)
         try:
             recording.switch(0)
-            with pool, launcher.recorded_by(recording.launch):
-                graph = driver.capture(lane.streams[0].cuda_stream, lambda: body(recording))
+            with launcher.recorded_by(recording.launch):
+                capturer.capture(caller, lane.streams[0], pool, lambda: body(recording))
         finally:
             torch.cuda.set_stream(caller)
-        self._executable = driver.instantiate(graph)
-        # The nodes that name the kernels belong to the graph, so it stays too.
-        weakref.finalize(self, driver.destroy, graph, self._executable).atexit = False
-        self._device, self._pool, self._uses = device, pool, dict(recording.uses)
-        self._start = driver.graph_starter(self._executable, stream)
+        self._device, self._capturer, self._pool, self._uses = device, capturer, pool, dict(recording.uses)
         self._variables = list(variables)
 
     def patch(self, values: Sequence[int], first: int = 0) -> None:
@@ -104,8 +111,7 @@ class Graph:
                     stale[slots.address] = nodes
         for nodes in stale.values():
             for node in nodes:
-                driver.update(self._executable, node, self._device)
+                driver.update(self._capturer.executable, node, self._device)
 
     def launch(self) -> None:
-        if self._start()[0]:
-            driver.retry(self._start, self._device, "graph")
+        self._capturer.launch()

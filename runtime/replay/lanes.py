@@ -4,9 +4,11 @@ Graphs that are launched on one stream run one after another, and keep nothing f
 So they may share all of this, and graphs for different streams none of it.
 """
 
+import contextlib
 import threading
 import weakref
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 
@@ -29,6 +31,7 @@ class Pool:
     def __init__(self, device: int) -> None:
         self._device, self._id = device, torch.cuda.graph_pool_handle()
         self._held = False
+        self._borrower: object = None
 
     def __enter__(self) -> None:
         """This thread allocates here."""
@@ -42,6 +45,17 @@ class Pool:
         else:
             self._held = True
             weakref.finalize(self, torch_adapter.release_pool, self._device, self._id).atexit = False
+
+    def lent_to(self, capturer: object) -> Any:
+        """Its id, for a graph of torch's. The first of those stays: a pool that they have all left takes no more."""
+        with self:
+            self._borrower = self._borrower or capturer
+        return self._id
+
+    def recall(self) -> None:
+        """After a capture of torch's has failed, which may have left it allocating here."""
+        with contextlib.suppress(RuntimeError):
+            torch_adapter.end_pool(self._device, self._id)
 
     def segments(self) -> list[range]:
         """The addresses that it owns."""

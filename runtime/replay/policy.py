@@ -16,7 +16,7 @@ import torch
 
 from braze.dialects.graph import Module
 from braze.dialects.mlir.lowered import ALIGNMENT
-from braze.dialects.ops.host import stream_count
+from braze.dialects.ops.host import draws, stream_count
 from braze.passes.host.capture import Costs, is_step
 from braze.runtime.compat import torch_adapter
 from braze.runtime.devices.cuda import driver
@@ -52,7 +52,7 @@ class Replays(Captures):
     ) -> None:
         calls = [op for op in module.main.ops if op.name == "host.call" and is_step(op)]
         super().__init__(machine, stream_count(module.main), calls)
-        self.module, self._always = module, always
+        self.module, self._always, self._draws = module, always, any(map(draws, calls))
         self.interface = Interface(module)
         self.shell = Shell(module, machine, bank, self.interface, functools.partial(Replayer, self))
         self._body = functools.cache(functools.partial(Body, module, machine, bank, objects, self.interface))
@@ -113,7 +113,7 @@ class Replays(Captures):
 
     def whole(self, stream: int, addresses: Variables, arguments: list[Any]) -> Graph:
         variables = addresses + (0,) * len(self.interface.numbers)
-        return self.capture(stream, variables, lambda recording: self._body().run([*arguments, recording]))
+        return self.capture(stream, variables, lambda recording: self._body().run([*arguments, recording]), self._draws)
 
 
 class _Staged:

@@ -4,19 +4,17 @@ import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import torch
-
 from braze.dialects.graph import Module, Op, Value
-from braze.dialects.ops.host import layout_of, stream_count, stream_of, type_of
+from braze.dialects.ops.host import draws, is_idle_seed, layout_of, stream_count, stream_of, type_of
 from braze.dialects.types import DType, TensorType
 from braze.passes.host.aliasing import Aliasing, written_operands
-from braze.passes.host.capture import is_elsewhere, is_host_work, is_number, is_random_state, is_step, varying_numbers
+from braze.passes.host.capture import is_elsewhere, is_host_work, is_number, is_step, varying_numbers
 from braze.runtime.devices.placement import Machine
+from braze.runtime.host import call_encoding
 from braze.runtime.host.python_source import PythonSource
 from braze.runtime.host.translation import Entry, HeldMemory, HostProgram
 from braze.runtime.kernels.bank import KernelBank
 from braze.runtime.signatures.formulas import Code, Made, Sizes
-from braze.runtime.signatures.layouts import Layout
 
 _MAKERS = ("host.alloc", "host.reuse", "host.call")
 
@@ -108,11 +106,10 @@ class Shell(HostProgram):
         source.line("arguments.clear()")
 
 
-def _deliver(result: Any, output: torch.Tensor, layout: Layout, what: str) -> torch.Tensor:
-    """Copy a call's result out of the pool."""
-    if difference := layout.difference(result):
-        raise RuntimeError(f"{what} {difference}, against what its meta function says")
-    return output.copy_(result)
+def call_on_buffers(source: PythonSource, way: str, op: Op, buffers: Iterable[str], arguments: Iterable[str]) -> str:
+    """Code for a call through `way`, which takes what the functions of `results.py` do."""
+    target = source.constant(call_encoding.resolve(op.attrs["target"], {}))
+    return f"{way}({', '.join([target, source.constant(tuple(map(Code, buffers))), *arguments])})"
 
 
 class Body(HostProgram):
@@ -161,14 +158,19 @@ class Body(HostProgram):
         self._source.line(f"recording.expected = {self._source.constant(expected)}")
         super()._launch(op)
 
+    def _is_filled(self, op: Op, value: Value) -> bool:
+        return value in self._provided and not is_idle_seed(op, value)
+
+    def _invocation(self, op: Op) -> str:
+        buffers = [self._provided[value] if self._is_filled(op, value) else "None" for value in op.results]
+        if set(buffers) <= {"None"} and not draws(op):
+            return super()._invocation(op)
+        call = call_on_buffers(self._source, "recording.call", op, buffers, self._call_arguments(op))
+        return call + "[0]" * (len(buffers) == 1)
+
     def _conform(self, value: Value, what: str, foreign: bool) -> None:
-        assert value.op is not None
         if value not in self._provided:
             super()._conform(value, what, foreign)
-        elif not is_random_state(value.op, value):
-            source, name, layout = self._source, self._blocks[value].name, self._layout(layout_of(value))
-            arguments = name, self._provided[value], layout, source.constant(what)
-            source.line(f"{name} = {source.constant(_deliver)}({', '.join(arguments)})")
 
     def _leave(self) -> None:
         self._source.line("return []")

@@ -221,6 +221,10 @@ def instantiate(graph: Any) -> Any:
     return _checked(cuda.cuGraphInstantiate, graph, 0)
 
 
+def executable_at(handle: int) -> Any:
+    return cuda.CUgraphExec(handle)
+
+
 def graph_starter(executable: Any, stream: int) -> Callable[[], tuple[Any]]:
     return functools.partial(cuda.cuGraphLaunch, executable, cuda.CUstream(stream))
 
@@ -231,8 +235,12 @@ def update(executable: Any, node: GraphNode, device: int) -> None:
         retry(functools.partial(cuda.cuGraphExecKernelNodeSetParams, executable, *node), device, "patched graph")
 
 
-def destroy(graph: Any, executable: Any) -> None:
-    """Launches that are queued still run. The collector calls this, at any time, so a failure is not raised."""
+def release(free: Callable[[], object]) -> None:
+    """For what the collector frees. That may be at any time, so a failure is not raised."""
     with contextlib.suppress(DriverError), _beside_captures():
-        cuda.cuGraphExecDestroy(executable)
-        cuda.cuGraphDestroy(graph)
+        free()
+
+
+def destroy(graph: Any, executable: Any) -> None:
+    """Launches that are queued still run."""
+    release(lambda: (cuda.cuGraphExecDestroy(executable), cuda.cuGraphDestroy(graph)))

@@ -12,7 +12,7 @@ from braze.dialects.mlir import text
 from braze.dialects.ops.host import bursts_of
 from braze.passes.host import bursts, capture
 from braze.passes.host.footprint import footprint
-from braze.runtime.replay import lanes
+from braze.runtime.replay import lanes, results
 
 pytestmark = pytest.mark.usefixtures("default_products")
 
@@ -77,6 +77,41 @@ def test_gradients_and_fresh_dropout_at_each_size(device, counts):
         launched = counts["launch"]
         got = [step(fast, x, seed) for seed in range(6)]
         assert counts["launch"] >= launched + 3 and got == [step(plain, x, seed) for seed in range(6)]
+
+
+def attending(x, w):
+    heads = (x @ w).tanh().view(1, 2, 8, 8)
+    mixed = F.scaled_dot_product_attention(heads, heads * 2, heads + 1).reshape(8, 16)
+    return noted((mixed.sort().values @ w).tanh())
+
+
+def test_a_library_s_own_results_are_part_of_a_burst(device, counts):
+    def step(f):
+        y = f(x, w)
+        return y.tolist(), torch.autograd.grad(y, w, x)[0].tolist()
+
+    x, w = torch.randn(8, 16, device=device), torch.randn(16, 16, device=device, requires_grad=True)
+    fast = compile_afresh(attending, products="library")
+    plain = torch.compile(attending, backend="braze", options={"replay": False, "products": "library"})
+    with braze.explain() as report:
+        step(fast)
+    for _ in range(8):
+        x.normal_()
+        torch.testing.assert_close(step(fast), step(plain), rtol=1e-4, atol=1e-4)
+    for graph in report.graphs:
+        (burst,) = bursts_of(graph.executor.module.main)
+        assert any("attention" in op.attrs.get("target", "") for op in burst) and "nor is" not in graph.not_replayed
+    assert counts["launch"] >= 4
+
+
+def test_a_burst_that_cannot_be_captured_leaves_the_others_alone(device, counts, monkeypatch):
+    def failing(*args, **kwargs):
+        raise RuntimeError("it waited")
+
+    monkeypatch.setattr(results, "fill", failing)
+    x, w = torch.randn(8, 16, device=device), torch.randn(16, 16, device=device)
+    fast, plain = pair(lambda x, w: layers(noted(layers(x, w).sort().values), w))
+    assert all(torch.equal(fast(x, w), plain(x, w)) for _ in range(8)) and counts["launch"] >= 3
 
 
 def test_results_that_are_kept_are_never_overwritten(device, counts):
