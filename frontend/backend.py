@@ -95,7 +95,8 @@ def _ahead_of_time(graph: GraphModule, example_inputs: Sequence[Any], chosen: Op
 def _trace(
     graph: GraphModule, example_inputs: Sequence[Any], chosen: Options, bundle: Bundle | None = None
 ) -> Callable[..., Any]:
-    if refused := refused_in_eager(graph):
+    cache = cache_for(chosen, open_reports())
+    if refused := refused_in_eager(graph, cache):
         return refused
     replace_written_expansions(graph)
     drop_constant_masks(graph)
@@ -108,7 +109,6 @@ def _trace(
     # After the steps that ask which examples share memory, since the copies of a region share theirs.
     inline_regions(graph)
     write_out_attention(graph, chosen, set(outside_autocast(graph.graph)))
-    cache = cache_for(chosen, open_reports())
     cache = cache if cache and bundle is None and not aot_cache.obstacle(graph, example_inputs) else None
     if recorder.current:
         recorder.current.cache = aot_cache.forecast(graph, example_inputs, chosen)

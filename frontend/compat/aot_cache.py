@@ -121,13 +121,24 @@ def _keeps_guards(sizes: list[torch.SymInt], since: int) -> bool:
     return all(guard in kept or _shape_env().replace(guard) in (*kept, sympy.true) for guard in added)
 
 
+def _devices(inputs: Sequence[Any]) -> object:
+    gpus = sorted({x.device.index for x in inputs if isinstance(x, torch.Tensor) and x.is_cuda})
+    libraries = (torch.backends.cudnn.version(), torch.cuda.current_device()) if gpus else None
+    return [torch.cuda.get_device_name(gpu) for gpu in gpus], libraries
+
+
+def eagers_key(tensors: Sequence[Any], calls: object) -> str | None:
+    """For what eager does with these calls, on the devices of those tensors, or `None` if no key can cover that."""
+    if overrides.any_in_force():
+        return None
+    mode = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    return digest("eager", FRONTEND, _settings(), mode, _devices(tensors), calls)
+
+
 def _parts(graph: GraphModule, inputs: Sequence[Any], options: Options) -> dict[str, str]:
     """A digest of each thing that a key covers. torch's own key has the code and the types again."""
     lifted = list(_lifted(graph).values())
     inputs = [*lifted, *inputs]
-    gpus = sorted({x.device.index for x in inputs if isinstance(x, torch.Tensor) and x.is_cuda})
-    models = [torch.cuda.get_device_name(gpu) for gpu in gpus]
-    libraries = (torch.backends.cudnn.version(), torch.cuda.current_device()) if gpus else None
     modules = internals.graph_modules(graph)
     # Errors name the user's lines.
     lines = [node.meta.get("stack_trace") for module in modules for node in module.graph.nodes]
@@ -138,7 +149,7 @@ def _parts(graph: GraphModule, inputs: Sequence[Any], options: Options) -> dict[
         "Braze, torch or Python": FRONTEND,
         "the options": options,
         "autocast, attention or other settings": (_settings(), torch.compiler.config.cache_key_tag),
-        "the device": (models, libraries),
+        "the device": _devices(inputs),
         "the source lines": lines,
         "the graph": [[str(getattr(n.target, "__name__", n.target)) for n in module.graph.nodes] for module in modules],
         "the inputs' types": ([(x.dtype, x.shape, x.stride(), x.requires_grad) for x in _dense(traced)], places),

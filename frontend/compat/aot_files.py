@@ -121,16 +121,19 @@ def trace_for(backend: Callable[..., Any]) -> None:
     vars(aot_compile)["aot_compile_fullgraph"] = compile
 
 
+def _without_missing_gradients() -> Any:
+    """torch 2.11 leaves a gradient out of the file, and then cannot set the mark that it wrote in its place."""
+    usual: Callable[..., Any] = guards.GuardsStatePickler._unpickle_tensor
+
+    def rebuild(*parts: Any) -> Any:
+        return usual(*(None if isinstance(part, guards._Missing) else part for part in parts))
+
+    return mock.patch.object(guards.GuardsStatePickler, "_unpickle_tensor", rebuild)
+
+
 def _with_our_threads(load: Callable[[bytes], Any], ours: bytes, data: bytes) -> Any:
     """Dynamo guards on the number of threads, which by default is the number of the machine's cores."""
-    rebuild: Callable[..., Any] = guards.GuardsStatePickler._unpickle_tensor
-
-    def without_missing(*parts: Any) -> Any:
-        """torch 2.11 leaves a gradient out of the file, and then cannot set the mark that it wrote in its place."""
-        return rebuild(*(None if isinstance(part, guards._Missing) else part for part in parts))
-
-    with mock.patch.object(guards.GuardsStatePickler, "_unpickle_tensor", without_missing):
-        state = load(data)
+    state = load(data)
     if data is ours:
         guard = state.output_graph.global_state_guard
         settings = json.loads(guard.__getstate__()) | {"num_threads": torch.get_num_threads()}
@@ -157,6 +160,7 @@ def ease_loading(surroundings: Callable[[], Any]) -> None:
         with (
             _loading,
             mock.patch.object(package, "load_guards_state", load),
+            _without_missing_gradients(),
             surroundings(),
             tracing(TracingContext(None)),
         ):

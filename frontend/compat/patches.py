@@ -35,6 +35,7 @@ QUICK_KEYS = {
     "torch._inductor.codecache:CacheBase.get_system": "7bea63007f79",
     "torch._inductor.codecache:init_backend_registration": "433b47d503d6",
     "torch._inductor.codecache:FxGraphCachePickler.debug_lines": "48d6805aec61",
+    f"{_AOT_CACHE}:AOTAutogradCacheDetails.get_triton_source_codes_from_gm": "c53c16309c54",
     "torch.utils._config_module:ConfigModule.save_config_portable": "76a01bfd83be",
 }
 # Without it, the partitioner goes by its own lists of ops, and may save more.
@@ -53,8 +54,11 @@ GUARDED_BACKWARD = {
 }
 # Without it, `aot_compile` checks no function, and refuses many models. `aot_files.py` applies it, and the next two.
 AHEAD_OF_TIME = {"torch._dynamo.aot_compile:aot_compile_fullgraph": "4d684b1a8732"}
-# Without it, a saved program loads only beside the Triton that compiled it, and runs only on as many threads.
+# Without it, a saved program loads only beside the Triton that compiled it, and runs only on as many threads. Nor does
+# it load if its model held gradients, where torch has that fault again.
 LOADING = {
+    "torch._dynamo.guards:GuardsStatePickler._unpickle_tensor": "e56ab1060189",
+    "torch._dynamo.package:load_guards_state": "37e55059f151",
     "torch._dynamo.aot_compile:AOTCompiledFunction.__post_init__": "29c5fda9c412",
     "torch._dynamo.package:SystemInfo.check_compatibility": "b057ca00b52e",
 }
@@ -103,6 +107,8 @@ def entries_handed_to(save: Callable[..., None]) -> Any:
 def quick_keys() -> Iterator[None]:
     """Inside, a key does not hash Triton, import Inductor's code generators, or spell out each input for a log."""
     nothing = {"get_system": dict, "init_backend_registration": lambda: None, "debug_lines": lambda *_: []}
+    # No graph with a user's kernel is stored.
+    nothing["get_triton_source_codes_from_gm"] = lambda *_: []
     # This hook imports them too, on torch 2.16. A module of settings lets no other attribute be set.
     settings, hook = vars(inductor_config), "_cache_config_serializer"
     with _replaced(QUICK_KEYS, **nothing), contextlib.ExitStack() as stack:

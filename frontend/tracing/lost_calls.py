@@ -15,12 +15,13 @@ import torch
 import torch.nn.functional as F
 from torch.fx import GraphModule, Node, map_arg
 
-from braze.frontend.compat import internals
+from braze.frontend.compat import aot_cache, internals
 from braze.frontend.compat.probe_adapter import FakeTensor, FakeTensorMode, hint, is_split_in_python
 from braze.frontend.fx.refusals import refusal
 from braze.frontend.importer.rules import RULES
 from braze.frontend.tracing.decompositions import decompositions
 from braze.frontend.tracing.dynamo_nodes import example_of, is_torchs_own, name_of, only_reads, outside_autocast
+from braze.runtime.cache.disk import Cache
 
 
 def _stem(op: Any) -> str:
@@ -78,16 +79,30 @@ def _blank(x: torch.Tensor) -> torch.Tensor:
     return torch.empty(list(map(hint, x.shape)), dtype=x.dtype, device=x.device)
 
 
-def _first_refusal(graph: GraphModule) -> Exception | None:
+def _doubtful(graph: GraphModule) -> list[Node]:
+    """One call of each kind."""
     unread = _unread(graph)
     kinds = {
         (node.target, repr(_arguments(node, lambda x: (x.dtype, x.device, x.dim())))): node
         for node in outside_autocast(graph.graph)
         if _may_be_lost(node, node in unread)
     }
+    return list(kinds.values())
+
+
+def _key(calls: list[Node]) -> str | None:
+    def described(node: Node) -> object:
+        arguments = _arguments(node, lambda x: (x.dtype, x.device, list(map(hint, x.shape))))
+        return node.op, getattr(node.target, "__module__", None), name_of(node), arguments
+
+    tensors = internals.tree_leaves([example_of(each) for node in calls for each in (node, *node.all_input_nodes)])
+    return aot_cache.eagers_key(tensors, list(map(described, calls)))
+
+
+def _first_refusal(calls: list[Node]) -> Exception | None:
     asking = _Asking()
     with internals.unset_fake_temporarily(), FakeTensorMode(), warnings.catch_warnings(action="ignore"):
-        for node in kinds.values():
+        for node in calls:
             args, kwargs = _arguments(node, _blank)
             # Dynamo has traced the call, so what fails here needs something that a blank tensor lacks.
             with contextlib.suppress(Exception), asking:
@@ -96,9 +111,18 @@ def _first_refusal(graph: GraphModule) -> Exception | None:
     return asking.error
 
 
-def refused_in_eager(graph: GraphModule) -> Callable[..., Any] | None:
-    """If eager refuses the graph, a function that runs it there, and so raises eager's own error in its place."""
-    if (error := _first_refusal(graph)) is None:
+def refused_in_eager(graph: GraphModule, cache: Cache | None) -> Callable[..., Any] | None:
+    """If eager refuses the graph, a function that runs it there, and so raises eager's own error in its place.
+
+    The cache keeps a note of calls that were taken, since asking a GPU loads its kernels.
+    """
+    calls = _doubtful(graph)
+    key = _key(calls) if cache and calls else None
+    if cache and key and cache.get(key):
+        return None
+    if (error := _first_refusal(calls)) is None:
+        if cache and key:
+            cache.put(key, b"taken")
         return None
     reason = f"Braze left a graph to eager, which refused one of its calls on zeros: {error}"
 

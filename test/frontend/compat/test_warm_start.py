@@ -18,6 +18,7 @@ import braze
 from braze.frontend import progress
 from braze.frontend.compat import aot_cache
 from braze.frontend.importer.graph import Importer
+from braze.frontend.tracing import lost_calls
 from braze.passes import pipeline, variants
 from braze.runtime.cache import pass_results
 
@@ -83,6 +84,24 @@ def test_the_key_covers_options_settings_and_source(work, device, monkeypatch):
     monkeypatch.setattr(aot_cache, "FRONTEND", "edited")
     monkeypatch.setattr(pass_results, "COMPILER", "edited")
     assert work(f, x) == EVERYTHING
+
+
+def test_eager_is_asked_once_about_calls_that_it_takes(work, device, monkeypatch):
+    def f(x):
+        x.sum(0).sigmoid_()
+        return x + 1
+
+    def asks(x):
+        asked.clear()
+        work(f, x)
+        return bool(asked)
+
+    asked, ask, x = [], lost_calls._first_refusal, torch.ones(4, device=device)
+    monkeypatch.setattr(lost_calls, "_first_refusal", lambda calls: asked.extend(calls) or ask(calls))
+    assert [asks(x), asks(x), asks(x.double())] == [True, False, True]
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="can't be cast"):
+            compile_afresh(f)(x.long())
 
 
 def test_the_source_digest_sees_an_edit(tmp_path):

@@ -63,7 +63,9 @@ LOST = {
 
 def compile_with_lost_calls(f):
     torch.compiler.reset()
-    return torch.compile(f, backend=lambda *traced: refused_in_eager(traced[0]) or backend(*traced), fullgraph=True)
+    return torch.compile(
+        f, backend=lambda *traced: refused_in_eager(traced[0], None) or backend(*traced), fullgraph=True
+    )
 
 
 @pytest.mark.parametrize("name", LOST)
