@@ -85,7 +85,7 @@ class StandIn:
         return (OK,)
 
     def snapshot(self, pool, include_traces):
-        return [{"address": 0, "total_size": 1 << 62}] if self.caching else []
+        return [{"address": 0, "total_size": 1 << 62, "allocated_size": 0}] if self.caching else []
 
     def allocate(self, *layout):
         self.allocations.append(layout)

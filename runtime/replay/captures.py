@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from braze.dialects.graph import Op
+from braze.dialects.ops.callees import callee
 from braze.dialects.ops.host import stream_of
 from braze.runtime.compat import torch_adapter
 from braze.runtime.devices.placement import Machine
@@ -49,7 +50,9 @@ class Captures(abc.ABC):
         # Plans are keyed by the streams of the GPUs that run kernels, and this program may have none.
         machine.runner(None)
         self._pools: dict[int, lanes.Pool] = {}
-        self._library_streams = set(map(stream_of, calls))
+        # Convolutions seldom need cuBLAS.
+        self._library_streams = {stream_of(op) for op in calls if not callee(op.attrs["target"]).is_convolution}
+        self._may_add_workspace = any(stream_of(op) not in self._library_streams for op in calls)
         # A graph keeps the kernels that the libraries chose under the flags of its capture.
         self._flags = torch_adapter.flag_readers(all(op.attrs.get("out") for op in calls)) if calls else []
         self.captures = self.misses = 0
@@ -93,3 +96,5 @@ class Captures(abc.ABC):
             # Under `max_split_size_mb`, an allocator that runs short frees blocks that older graphs still use.
             if not pool.owns(owned):
                 self.forget()
+            if self._may_add_workspace and pool.is_occupied():
+                lane.keep(pool)

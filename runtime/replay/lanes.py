@@ -62,6 +62,9 @@ class Pool:
         found = torch.cuda.memory_snapshot(self._id, include_traces=False)
         return [range(segment["address"], segment["address"] + segment["total_size"]) for segment in found]
 
+    def is_occupied(self) -> bool:
+        return any(segment["allocated_size"] for segment in torch.cuda.memory_snapshot(self._id, include_traces=False))
+
     def owns(self, spans: Iterable[range]) -> bool:
         segments = self.segments()
         return all(any(span[0] in segment and span[-1] in segment for segment in segments) for span in spans)
@@ -85,11 +88,16 @@ class CaptureLane:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._workspaces = Pool(device.index)
+        self._kept: set[Pool] = set()
         self.streams: list[torch.cuda.Stream] = []
         self.counters: list[torch.Tensor] = []
 
+    def keep(self, pool: Pool) -> None:
+        """For good, since a workspace that all graphs share has landed there."""
+        self._kept.add(pool)
+
     def prepare(self, count: int, libraries: Iterable[int]) -> None:
-        """Make `count` streams, and the workspaces of those that call libraries."""
+        """Make `count` streams, and the workspaces of those that multiply matrices."""
         self._workspaces.check()
         while len(self.streams) < count:
             self.counters.append(torch.zeros(COUNTER_BYTES, dtype=torch.uint8, device=self._device))

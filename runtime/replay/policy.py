@@ -19,12 +19,12 @@ from braze.dialects.mlir.lowered import ALIGNMENT
 from braze.dialects.ops.host import draws, stream_count
 from braze.passes.host.capture import Costs, is_step
 from braze.runtime.compat import torch_adapter
-from braze.runtime.devices.cuda import driver
+from braze.runtime.devices.cuda import driver, launcher
 from braze.runtime.devices.placement import Machine
 from braze.runtime.kernels.bank import KernelBank
-from braze.runtime.replay import lanes
+from braze.runtime.replay import lanes, segments
 from braze.runtime.replay.captures import LONGEST_REST, MOST_GRAPHS, WARM_CALLS, Captures, NotCaptured, with_latest
-from braze.runtime.replay.graph import Graph, Variables
+from braze.runtime.replay.graph import Graph, Recording, Variables
 from braze.runtime.replay.programs import Body, Interface, Shell
 from braze.runtime.signatures.formulas import Sizes
 
@@ -111,9 +111,17 @@ class Replays(Captures):
             self.captures += 1
             return None
 
-    def whole(self, stream: int, addresses: Variables, arguments: list[Any]) -> Graph:
+    def whole(self, stream: int, sizes: Sizes, addresses: Variables, arguments: list[Any]) -> Graph:
+        def body(recording: Recording) -> None:
+            # Each stream has segments of its own, and other graphs have left theirs.
+            if self._streams == 1 and not self._pools[stream].segments():
+                first = segments.first_segments(segments.pool_requests(self.module, sizes))
+                held = [launcher.allocate(size, zeroed=False) for size in first]
+                held.clear()
+            self._body().run([*arguments, recording])
+
         variables = addresses + (0,) * len(self.interface.numbers)
-        return self.capture(stream, variables, lambda recording: self._body().run([*arguments, recording]), self._draws)
+        return self.capture(stream, variables, body, self._draws)
 
 
 class _Staged:
@@ -246,7 +254,7 @@ class Replayer:
         for at, buffer in self._buffers.items():
             given[places[at]] = buffer
         try:
-            graph = self._owner.whole(self.stream, addresses, given)
+            graph = self._owner.whole(self.stream, self._sizes, addresses, given)
         except NotCaptured as error:
             self._rest(str(error), error.rest)
             return None

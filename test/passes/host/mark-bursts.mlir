@@ -68,3 +68,49 @@ func.func @with_an_object(%x: !m, %sparse: !braze.object) -> !m {
   return %c : !m
 }
 func.func private @mm(!braze.object, !m) -> !m attributes {braze.target = "aten.mm.default", braze.kind = "library", braze.args = [{operand = 0}, {operand = 1}]}
+
+// -----
+
+// A library's own results join if they are small, since they are copied to their buffers.
+// CHECK-LABEL: @with_sorts
+// CHECK: burst = 0{{.*}}aten.mm
+// CHECK: burst = 0{{.*}}aten.sort
+// CHECK: burst = 0{{.*}}aten.mm
+// CHECK-NOT: burst
+!m = tensor<8x8xf32>
+!large = tensor<512x512xf32>
+func.func @with_sorts(%x: !m, %w: !m, %y: !large) -> (!m, !large) {
+  %a = call @mm(%x, %w) : (!m, !m) -> !m
+  %b:2 = call @sort(%a) : (!m) -> (!m, tensor<8x8xi64>)
+  %c = call @mm(%b#0, %w) : (!m, !m) -> !m
+  %d = call @mine(%c) : (!m) -> !m
+  %e:2 = call @sort_large(%y) : (!large) -> (!large, tensor<512x512xi64>)
+  %f:2 = call @sort_large(%e#0) : (!large) -> (!large, tensor<512x512xi64>)
+  return %d, %f#0 : !m, !large
+}
+func.func private @mm(!m, !m) -> !m attributes {braze.target = "aten.mm.default", braze.kind = "library", braze.args = [{operand = 0}, {operand = 1}]}
+func.func private @mine(!m) -> !m attributes {braze.target = "mine.op.default", braze.kind = "fallback", braze.args = [{operand = 0}]}
+func.func private @sort(!m) -> (!m, tensor<8x8xi64>) attributes {braze.target = "aten.sort.default", braze.kind = "library", braze.args = [{operand = 0}]}
+func.func private @sort_large(!large) -> (!large, tensor<512x512xi64>) attributes {braze.target = "aten.sort.default", braze.kind = "library", braze.args = [{operand = 0}]}
+
+// -----
+
+// Attention joins at any size, and with dropout if its seed stays on the device. A grouped product in f32 does not.
+// CHECK-LABEL: @with_attention
+// CHECK: burst = 0{{.*}}flash_attention
+// CHECK: burst = 0{{.*}}flash_attention
+// CHECK-NOT: burst
+!q = tensor<8x8x256x128xbf16>
+!m = tensor<8x8xf32>
+func.func @with_attention(%q: !q, %x: !m, %w: tensor<2x8x8xf32>, %ends: tensor<2xi32>) -> (!q, !m) {
+  %a = call @flash(%q) : (!q) -> !q
+  %b = call @flash(%a) : (!q) -> !q
+  %c = call @efficient(%b) : (!q) -> !q
+  %d = call @efficient(%c) : (!q) -> !q
+  %e = call @grouped(%x, %w, %ends) : (!m, tensor<2x8x8xf32>, tensor<2xi32>) -> !m
+  %f = call @grouped(%e, %w, %ends) : (!m, tensor<2x8x8xf32>, tensor<2xi32>) -> !m
+  return %d, %f : !q, !m
+}
+func.func private @flash(!q) -> !q attributes {braze.target = "aten._scaled_dot_product_flash_attention.default", braze.kind = "library", braze.effect, braze.args = [{operand = 0}, {operand = 0}, {operand = 0}, 0.5]}
+func.func private @efficient(!q) -> !q attributes {braze.target = "aten._scaled_dot_product_efficient_attention.default", braze.kind = "library", braze.effect, braze.args = [{operand = 0}, {operand = 0}, {operand = 0}, unit, false, 0.5]}
+func.func private @grouped(!m, tensor<2x8x8xf32>, tensor<2xi32>) -> !m attributes {braze.target = "aten._grouped_mm.default", braze.kind = "library", braze.args = [{operand = 0}, {operand = 1}, {operand = 2}]}
