@@ -119,7 +119,7 @@ class Supplied(TorchDispatchMode):
     """
 
     def __init__(self, device: torch.device, supply: Supply, enters: Callable[[str], bool]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._device, self._supply, self._enters = device, supply, enters
         self._keys = _core.DispatchKeySet(_core._dispatch_key_parse(device.type.upper()))
 

@@ -68,5 +68,5 @@ def replace(op: Any, buffers: Buffers, /, *args: Any, **kwargs: Any) -> list[Any
     """The ordinary call. The buffers give up their memory first, or the results would take as much again."""
     for buffer in buffers:
         if buffer is not None:
-            buffer.set_()
+            buffer.set_()  # type: ignore[call-overload]
     return torch_adapter.leaves(op(*args, **kwargs))
