@@ -20,6 +20,14 @@ THROUGH_BF16 = (
     "{ .reg .b32 t, u; cvt.rn.bf16x2.f32 t, $3, $2; shl.b32 u, t, 16; mov.b32 $0, u; and.b32 u, t, 0xFFFF0000; "
     "mov.b32 $1, u; }"
 )
+# A correctly rounded root with no branch. The assembler's own calls a subroutine for a zero, such as a masked row's
+# variance. A tiny number is scaled by 2^64 first. Zero and infinity, which give NaN on the way, are their own roots.
+SQUARE_ROOT = (
+    "{ .reg .pred tiny, own; .reg .f32 x, r, s, t; setp.lt.f32 tiny, $1, 0f0F800000; mov.f32 x, $1; "
+    "@tiny mul.rn.f32 x, x, 0f5F800000; rsqrt.approx.ftz.f32 r, x; mul.rn.f32 s, x, r; mul.rn.f32 r, r, 0f3F000000; "
+    "neg.f32 t, s; fma.rn.f32 t, t, s, x; fma.rn.f32 s, t, r, s; @tiny mul.rn.f32 s, s, 0f2F800000; "
+    "setp.ge.f32 own, x, 0f00000000; setp.nan.and.f32 own, t, t, own; selp.f32 $0, x, s, own; }"
+)
 
 
 class GpuArithmetic(EagerArithmetic):
@@ -44,7 +52,7 @@ class GpuArithmetic(EagerArithmetic):
             case "div", _:
                 return each("tt.precise_divf" if dtype is DType.F32 else "arith.divf", *args)
             case "sqrt", DType.F32:
-                return each("tt.precise_sqrt", *args)
+                return self.assembly(SQUARE_ROOT, "=f,f", 1, *args)
             case "fast_exp", DType.F32:
                 return self._instruction(
                     "ex2.approx.ftz.f32", self.apply("mul", *args, self.constant(math.log2(math.e), dtype))

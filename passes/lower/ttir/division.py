@@ -9,28 +9,51 @@ from braze.dialects.types import DType
 from braze.passes.lower.common.tiles import Tile
 from braze.passes.lower.ttir.arithmetic import GpuArithmetic
 
+_FOUR = range(4)
+# The longest count that `by_count` is exact for.
+MOST_COUNT = 1 << 20
+
 # Four quotients, from dividends ($4..), divisors ($8..) and their reciprocals ($12..). One step of correction by the
 # exact remainder rounds correctly unless something underflows or is not finite. Then a quotient is tiny (under 2^-60)
-# or NaN, and is divided in the ordinary way. That is slowest for a dividend of zero, which needs only the product.
+# or NaN, and all four are divided in the ordinary way. A dividend of zero needs only the product.
 _QUICK_QUOTIENTS = [
-    *(
-        f"mul.rn.f32 ${at}, ${at + 4}, ${at + 12}; neg.f32 t, ${at + 8}; fma.rn.f32 t, ${at}, t, ${at + 4}; "
-        f"fma.rn.f32 ${at}, t, ${at + 12}, ${at}; abs.f32 t, ${at}; "
-        + ("setp.ge.and.f32 quick, t, 0f21800000, quick;" if at else "setp.ge.f32 quick, t, 0f21800000;")
-        for at in range(4)
-    ),
-    "@quick bra DONE;",
+    f"setp.neu.f32 some, ${at + 4}, 0f00000000; mul.rn.f32 ${at}, ${at + 4}, ${at + 12}; neg.f32 t, ${at + 8}; "
+    f"fma.rn.f32 t, ${at}, t, ${at + 4}; @some fma.rn.f32 ${at}, t, ${at + 12}, ${at}; abs.f32 t, ${at}; "
+    "selp.f32 least, 0f21800000, 0f00000000, some; "
+    + ("setp.ge.and.f32 quick, t, least, quick;" if at else "setp.ge.f32 quick, t, least;")
+    for at in _FOUR
 ]
-_DIVISIONS = [f"div.rn.f32 ${at}, ${at + 4}, ${at + 8};" for at in range(4)]
-_UNLESS_ZERO = [
-    f"setp.eq.f32 zero, ${at + 4}, 0f00000000; setp.num.and.f32 zero, ${at + 12}, ${at + 12}, zero; "
-    f"abs.f32 t, ${at}; setp.ge.or.f32 quick, t, 0f21800000, zero; "
-    f"@zero mul.rn.f32 ${at}, ${at + 4}, ${at + 12}; @!quick {division}"
-    for at, division in enumerate(_DIVISIONS)
+# A loop, since the assembler leaves this code in the way of the rest, where it must be fetched to be jumped over.
+_ORDINARY_QUOTIENTS = [
+    *(f"mov.f32 ${at}, ${at + 4}; mov.f32 d{at}, ${at + 8};" for at in _FOUR),
+    'mov.u32 left, 4; NEXT: .pragma "nounroll"; div.rn.f32 t, $0, d0;',
+    *(f"mov.f32 ${at}, ${at + 1}; mov.f32 d{at}, d{at + 1};" for at in _FOUR[:-1]),
+    "mov.f32 $3, t; sub.u32 left, left, 1; setp.ne.u32 some, left, 0; @some bra NEXT;",
 ]
-SHARED_DIVISION = " ".join(["{ .reg .pred quick, zero; .reg .f32 t;", *_QUICK_QUOTIENTS, *_UNLESS_ZERO, "DONE: }"])
+SHARED_DIVISION = " ".join(
+    [
+        "{ .reg .pred quick, some; .reg .f32 t, least, d<4>; .reg .u32 left;",
+        *_QUICK_QUOTIENTS,
+        "@quick bra DONE;",
+        *_ORDINARY_QUOTIENTS,
+        "DONE: }",
+    ]
+)
 # The same quotients, as the files of release 0.1.0 spell them. The simulator must still know this text.
-STORED_DIVISION = " ".join(["{ .reg .pred quick; .reg .f32 t;", *_QUICK_QUOTIENTS, *_DIVISIONS, "DONE: }"])
+STORED_DIVISION = " ".join(
+    [
+        "{ .reg .pred quick; .reg .f32 t;",
+        *(
+            f"mul.rn.f32 ${at}, ${at + 4}, ${at + 12}; neg.f32 t, ${at + 8}; fma.rn.f32 t, ${at}, t, ${at + 4}; "
+            f"fma.rn.f32 ${at}, t, ${at + 12}, ${at}; abs.f32 t, ${at}; "
+            + ("setp.ge.and.f32 quick, t, 0f21800000, quick;" if at else "setp.ge.f32 quick, t, 0f21800000;")
+            for at in _FOUR
+        ),
+        "@quick bra DONE;",
+        *(f"div.rn.f32 ${at}, ${at + 4}, ${at + 8};" for at in _FOUR),
+        "DONE: }",
+    ]
+)
 
 
 def _between(ops: GpuArithmetic, x: Tile, low: float, high: float) -> Tile:
@@ -43,8 +66,33 @@ def exact_inverse(divisor: float) -> float | None:
     return 1 / divisor if 1 <= abs(divisor) <= 2**14 and abs(math.frexp(divisor)[0]) == 0.5 else None
 
 
+def is_count(divisor: float) -> bool:
+    return 1 <= divisor <= MOST_COUNT and divisor == int(divisor)
+
+
+def by_count(ops: GpuArithmetic, a: Tile, count: float) -> Tile:
+    """With no branch: the remainder is exact even if it underflows, and a quotient is a tie or far from one."""
+    rough = ops.of("mul", a, 1 / count)
+    rest = ops.of("fma", rough, -count, a)
+    # Only a subnormal quotient can be a tie. Rounded at this scale, its correction is exactly half a step.
+    corrected = ops.of("fma", ops.of("mul", rest, 2**21 / count), 2**-21, rough)
+    return _unless_exact(ops, rest, corrected, rough)
+
+
+def _unless_exact(ops: GpuArithmetic, rest: Tile, corrected: Tile, rough: Tile) -> Tile:
+    """A correction would lose the sign of a zero, and make NaN of an infinity."""
+    return ops.apply("select", ops.of("gt", ops.apply("abs", rest), 0), corrected, rough)
+
+
+def of_few(ops: GpuArithmetic, a: Tile, b: Tile) -> Tile:
+    """The assembler's division calls a subroutine for a dividend of zero, so a small number stands in for that."""
+    zero = ops.of("eq", a, 0)
+    quotient = ops.apply("div", ops.apply("select", zero, ops.constant(2.0**-30, DType.F32), a), b)
+    return ops.apply("select", zero, ops.apply("mul", a, quotient), quotient)
+
+
 def of_f32(ops: GpuArithmetic, a: Tile, b: Tile) -> Tile:
-    """For tiles of which a thread holds several elements. The reciprocal is refined as the assembler refines it."""
+    """For tiles with at least four elements a thread. The reciprocal is refined as the assembler refines it."""
     rough = ops.apply("fast_recip", b)
     inverse = ops.apply("fma", rough, ops.of("fma", ops.apply("neg", b), rough, 1), rough)
     inverse = ops.apply("select", _between(ops, b, 2.0**-40, 2.0**100), inverse, ops.constant(math.nan, DType.F32))
@@ -67,5 +115,4 @@ def of_f16(ops: GpuArithmetic, a: Tile, b: Tile) -> Tile:
     inverse = ops.apply("fast_recip", b)
     rough = ops.apply("mul", a, inverse)
     rest = ops.apply("fma", ops.apply("neg", b), rough, a)
-    # The step would lose the sign of a zero, and make NaN of an infinity.
-    return ops.apply("select", ops.of("gt", ops.apply("abs", rest), 0), ops.apply("fma", rest, inverse, rough), rough)
+    return _unless_exact(ops, rest, ops.apply("fma", rest, inverse, rough), rough)

@@ -28,8 +28,9 @@ BYPASS_L1 = 3
 # They mark an access whose addresses jump along several axes, and say where the shortest jumps are. Under so many
 # bytes, any will do. A store loses far more than a load by a wrong choice, so only stores ask for the first axis.
 NEAREST_LATER, NEAREST_FIRST, LEAST_JUMP = "braze.nearest_later", "braze.nearest_first", 64
-# From this many elements for each thread, or so many neighbours with one divisor, f32 is divided four at a time.
-LEAST_DIVIDED, LEAST_SHARED = 4, 64
+# From this many elements for each thread, f32 is divided four at a time. Triton would fill a smaller group with
+# whatever a register holds, and that takes the slow path.
+LEAST_DIVIDED = 4
 
 
 class PartLowering:
@@ -100,14 +101,16 @@ class PartLowering:
     def _divide(self, op: Op) -> Tile:
         ops, sizes, dtype = self._ops, self._tiles.sizes, op.result.dtype
         a, b = (ops.convert(self._values[value], value.dtype.wide) for value in op.operands)
-        if inverse := division.exact_inverse(packed.number(op.operands[1])):
+        if inverse := division.exact_inverse(divisor := packed.number(op.operands[1])):
             return ops.of("mul", a, inverse)
         if packed.is_on_halves(op):
             return (division.of_bf16 if dtype is DType.BF16 else division.of_f16)(ops, a, b)
-        lanes = self._tiles.axes(a.lanes | b.lanes)
-        many = math.prod(sizes[lane] for lane in lanes) >= LEAST_DIVIDED * self._threads
-        shared = any(lane not in b.lanes and sizes[lane] >= LEAST_SHARED for lane in lanes[-1:])
-        return division.of_f32(ops, a, b) if b.dtype is DType.F32 and (many or shared) else ops.apply("div", a, b)
+        if b.dtype is not DType.F32:
+            return ops.apply("div", a, b)
+        if division.is_count(divisor):
+            return division.by_count(ops, a, divisor)
+        many = math.prod(sizes[lane] for lane in a.lanes | b.lanes) >= LEAST_DIVIDED * self._threads
+        return (division.of_f32 if many else division.of_few)(ops, a, b)
 
     def _convert(self, op: Op) -> Tile:
         return (self._ops.in_pairs and packed.from_bytes(self._ops, op, self._values)) or self._values[op.operands[0]]

@@ -1,4 +1,4 @@
-"""Quotients have eager's bits, whichever instructions make them."""
+"""Quotients and roots have eager's bits, whichever instructions make them."""
 
 import pytest
 import torch
@@ -53,3 +53,30 @@ def test_a_mean_divides_by_its_count(count, device):
     x[:, 0] = torch.tensor([*SPECIAL, 3e38, 7, 7e-45, 1.3e-38])
     total = x.double().sum(1).cpu()
     assert_same_bits(compile_afresh(lambda x: x.mean(1))(x).cpu() + 0, (total / count).float() + 0)
+
+
+def any_floats(device):
+    """Of every exponent, with the smallest subnormals in a row: a quotient of one of those can be a tie."""
+    bits = torch.randint(-(1 << 31), 1 << 31, (1 << (26 if device == "cuda" else 15),), device=device).int()
+    bits[:4096] = torch.arange(4096, device=device)
+    floats = bits.view(torch.float32)
+    floats[-10:] = torch.tensor([*SPECIAL, -SPECIAL[2], *(torch.finfo().max / n for n in (1, -1, 3, 6, 7))])
+    return floats
+
+
+def test_f32_by_constants(device):
+    x, counts = any_floats(device), (3, 6, 82, 768, 1000002, (1 << 20) + 2)
+    quotients = compile_afresh(lambda x: [x / torch.full_like(x, count) for count in counts])(x)
+    for got, count in zip(quotients, counts, strict=True):
+        assert_same_bits(got, x / torch.full_like(x, count))
+
+
+def test_f32_with_few_for_each_thread(device):
+    values = torch.tensor([*SPECIAL, -3, 7, 1e-45, -1e-40, 3e38], device=device)
+    x, y = torch.cartesian_prod(values, values).T.contiguous()
+    assert_same_bits(compile_afresh(torch.div)(x, y), x / y)
+
+
+def test_square_roots(device):
+    x = any_floats(device)
+    assert_same_bits(compile_afresh(torch.sqrt)(x), x.double().sqrt().float())

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from braze.passes.lower.ttir.arithmetic import TO_TF32
+from braze.passes.lower.ttir.arithmetic import SQUARE_ROOT, TO_TF32
 from braze.passes.lower.ttir.division import SHARED_DIVISION, STORED_DIVISION
 from braze.runtime.devices.simulator.formats import UNSIGNED, Array, round_to_odd
 
@@ -136,6 +136,7 @@ def as_tf32(x: Array, rounding: int = 0) -> Array:
 
 INLINE_ASM: dict[str, Function] = {
     TO_TF32: lambda x: as_tf32(x, 0x1000),
+    SQUARE_ROOT: np.sqrt,
     SHARED_DIVISION: _shared_division,
     STORED_DIVISION: _shared_division,
     "mov.b32 $0, $1;": np.copy,
