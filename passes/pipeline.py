@@ -19,6 +19,7 @@ from braze.passes.lower.ttir import LowerToTTIR
 from braze.passes.masks import BoundMasks
 from braze.passes.schedule.steps import STEPS, Schedule
 from braze.passes.tensor.channels_last import ChannelsLast
+from braze.passes.tensor.fold_batches import FoldBatches
 from braze.passes.tensor.follow_products import FollowProducts
 from braze.passes.tensor.invariance import FixOrder
 from braze.passes.tensor.pad_products import PadProducts
@@ -26,6 +27,7 @@ from braze.passes.tensor.print_facts import PrintFacts
 
 FUSION: tuple[Pass, ...] = (
     FixOrder(),
+    FoldBatches(),
     FoldBias(),
     JoinProducts(),
     FollowProducts(),

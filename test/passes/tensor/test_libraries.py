@@ -105,3 +105,20 @@ def test_a_transposed_stream_follows_its_products(device):
     x, w = torch.randn(2, 8, 6, device=device).mT, torch.randn(8, 8, device=device)
     stages = check(f, x, w, rtol=1e-4, atol=1e-4).graphs[0].stages
     assert stages["follow-products"].count("[48, 1, 6]") < stages["join-products"].count("[48, 1, 6]")
+
+
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.sweep)])
+def test_a_batch_with_one_right_operand_is_one_product(dynamic, device):
+    def f(sliced, reversed, w):
+        return sliced @ w, reversed @ w, (reversed @ w).amax(0)
+
+    def inputs(batch):
+        shapes = (batch, 7, 40), (20, 7, batch), (20, 9)
+        sliced, reversed, w = (torch.randn(*shape, device=device) for shape in shapes)
+        torch._dynamo.mark_static(w)
+        return sliced[..., 20:], reversed.permute(2, 1, 0), w
+
+    options = {"dynamic": dynamic, "products": "auto", **on_gpu_plan(device)}
+    (graph,) = check(f, *inputs(5), then=[inputs(6)][:dynamic], **options).graphs
+    assert dynamic or "tensor<35x20xf32, {strides = [1, 35]}>" in graph.stages["fold-batches"]
+    assert dynamic or "tensor<35x20xf32, {strides = [40, 1]}>" in graph.stages["fold-batches"]
