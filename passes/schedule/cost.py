@@ -37,6 +37,10 @@ FREE_SCRATCH = 8 << 20
 Context = tuple[tuple[Sweep, str], ...]
 
 
+def instructions_of(op: str, otherwise: int) -> int:
+    return ELEMENTWISE[op].cost if op in ELEMENTWISE else INSTRUCTIONS.get(op, otherwise)
+
+
 def _contexts(stage: Stage) -> dict[Node, set[Context]]:
     """The loops that each node is computed in. For a reduction, those in which it takes its elements."""
     found = sweeps(stage)
@@ -158,7 +162,7 @@ class _Estimate:
         threads = self.stage.plan.warps * target.warp_size
         work, echoes = 0, self._echoes() | self._stalls()
         for node in (node for node in part.nodes if node in self.computed and node not in self.on_cores):
-            cost = ELEMENTWISE[node.op].cost if node.op in ELEMENTWISE else INSTRUCTIONS.get(node.op, 2)
+            cost = instructions_of(node.op, otherwise=2)
             work += cost * self._elements(node, threads) * self._repeats(node) * echoes.get(node, 1)
             if node.op == "reduce" and any(self.tilings[axis].tile > 1 for axis in node.axes):
                 inner = math.prod(self.trips[axis] for axis in node.axes if self.tilings[axis].loop and not plan.cores)

@@ -95,6 +95,11 @@ class Part:
     def bytes(self) -> int:
         return sum(access.bytes for access in self.accesses)
 
+    @property
+    def largest(self) -> frozenset[str]:
+        """The space with the most elements."""
+        return max(self.spaces, key=self.size)
+
     def is_static(self, axis: str) -> bool:
         return isinstance(self.nest.axes[axis], int)
 

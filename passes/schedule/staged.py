@@ -11,7 +11,7 @@ from braze.passes.nest.kernel import Kernel, read_body, read_frame, with_axes, w
 from braze.passes.nest.nest import Nest, reachable
 from braze.passes.schedule.cores import on_cores
 from braze.passes.schedule.cpu.planner import Loop
-from braze.passes.schedule.gpu.streaming import can_peel
+from braze.passes.schedule.gpu.walks import can_peel
 from braze.passes.schedule.part import Part
 from braze.passes.schedule.plan import Constraints, Plan, Tiling
 from braze.passes.schedule.situation import Situation, is_narrow

@@ -67,7 +67,7 @@ class CpuPlanner:
         double = any(node.dtype.is_float and node.dtype.bits == 64 for node in part.nodes if node.free)
         self.width = part.situation.target.vector_bytes // (8 if double else 4)
         self.lanes = lane_axes(part, self.width)
-        self.space = max(part.spaces, key=part.size)
+        self.space = part.largest
         loaded = max((part.size(a.node.free) for a in part.accesses if a.node.op == "load"), default=math.inf)
         self.pairwise = bool(part.accumulations) and part.size(self.space) >= LEAST_REUSE * loaded
         inner = reachable(arg for node in part.accumulations for arg in node.args) if self.pairwise else []

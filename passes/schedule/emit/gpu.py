@@ -18,6 +18,11 @@ from braze.passes.schedule.ranges import ranges_of
 SLOW_AT_ZERO = ("div", "sqrt")
 
 
+def _with_zeros(load: Op) -> Op:
+    """The same load, which gives zeros where its mask fails."""
+    return Op(load.name, load.operands, [load.result.type], load.attrs | {"zeros": True}, load.loc)
+
+
 def _zero_padded(choice: Node, test: Value, chosen: Value, otherwise: Value) -> Op | None:
     """A choice between a masked load and zero, as that load alone."""
     if not (test.op and chosen.op and otherwise.op and chosen.dtype is choice.dtype):
@@ -28,7 +33,7 @@ def _zero_padded(choice: Node, test: Value, chosen: Value, otherwise: Value) -> 
     # Any further term of the load's mask must only mark the end of an axis.
     if choice.args[0].mask != choice.args[1].mask or not set(test.op.attrs["mask"]) <= set(chosen.op.attrs["mask"]):
         return None
-    return Op("loop.load", chosen.op.operands, [chosen.type], chosen.op.attrs | {"zeros": True}, chosen.op.loc)
+    return _with_zeros(chosen.op)
 
 
 class GpuLinearizer(Linearizer):
@@ -207,8 +212,7 @@ class CoreLinearizer(GpuLinearizer):
         is_whole = operand.op == "load" and not operand.mask and operand.free.issuperset(product.axes)
         if is_whole and self.mask(operand.free, point):
             load = self.op_at(operand, point, [self.value(check, point) for check in operand.checks])
-            load.attrs["zeros"] = True
-            return self.ops.pure(load)
+            return self.ops.pure(_with_zeros(load))
         return self._zero_filled(self.value(operand, point), product, point)
 
     def _zero_filled(self, value: Value, product: Node, point: Point) -> Value:

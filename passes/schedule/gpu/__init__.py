@@ -14,14 +14,12 @@ from braze.passes.schedule.gpu.products import plan_products
 from braze.passes.schedule.gpu.rows import Rows
 from braze.passes.schedule.gpu.segments import Segmented
 from braze.passes.schedule.gpu.states import StateScan
-from braze.passes.schedule.gpu.streaming import Streaming
+from braze.passes.schedule.gpu.streaming import Finishing, Streaming
 from braze.passes.schedule.gpu.vectors import MatrixVector
 from braze.passes.schedule.part import Part
 from braze.passes.schedule.plan import Plan, Tiling
 
 STREAMING = (Pointwise, Segmented, StateScan, Downward, ColumnPartials, MatrixVector, Rows)
-# Of each thread, in a tile of partial results.
-FINISHING_LANES = 8
 
 
 def _kind(part: Part, may_split: bool) -> type[Streaming]:
@@ -30,14 +28,12 @@ def _kind(part: Part, may_split: bool) -> type[Streaming]:
 
 
 def plan_streaming(part: Part, may_split: bool) -> Plan:
-    return _kind(part, may_split)(part, None, may_split).plan()
+    return _kind(part, may_split)(part, may_split).plan()
 
 
 def finishing_plan(part: Part, rows: Mapping[str, Tiling], warps: int) -> Plan:
     """For one program of a launch whose rows are tiled already. Its warps take every other axis alone."""
-    planner = _kind(part, may_split=False)(part, rows, False)
-    planner.tile = max(planner.tile, 32 * warps * FINISHING_LANES)
-    return planner.plan()
+    return _kind(part, may_split=False)(part, False, Finishing(rows, warps)).plan()
 
 
 def offers(part: Part, may_split: bool) -> list[Plan]:

@@ -51,7 +51,7 @@ class Downward(Streaming):
         if not (part.leading <= part.rows and is_large(part)):
             return False
         # A variance or a log-sum takes one pass by the correction term.
-        return not (reads_again(part) and stores_reduced_axes(part)) or bool(Rows(part, None, True).split)
+        return not (reads_again(part) and stores_reduced_axes(part)) or bool(Rows(part, True).split)
 
     def resident_limit(self) -> int:
         return DOWNWARD_THREADS * min(self.part.vector, 8) * (1 if self.part.aligned else 2)

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
-from braze.dialects.ops.elementwise import BRANCHING, ELEMENTWISE
+from braze.dialects.ops.elementwise import BRANCHING
 from braze.passes.nest.nest import Node
-from braze.passes.schedule.cost import BRANCHING_OPS, INSTRUCTIONS
+from braze.passes.schedule.cost import BRANCHING_OPS, instructions_of
 from braze.passes.schedule.part import Part
 from braze.passes.schedule.plan import power_below
 
@@ -16,9 +16,7 @@ LEAST_SHARE = 2
 
 
 def _instructions(op: str) -> int:
-    if op in BRANCHING:
-        return BRANCHING_OPS
-    return ELEMENTWISE[op].cost if op in ELEMENTWISE else INSTRUCTIONS.get(op, 1)
+    return BRANCHING_OPS if op in BRANCHING else instructions_of(op, otherwise=1)
 
 
 def instructions(nodes: Iterable[Node]) -> int:

@@ -51,7 +51,7 @@ def plan_pairwise(part: Part, may_split: bool) -> Plan | None:
     loads = [access.elements for access in part.accesses if access.node.op == "load"]
     if not part.accumulations or part.scanned or constraints.strategy or not loads or not part.order:
         return None
-    space = max(part.spaces, key=part.size)
+    space = part.largest
     points = math.prod(part.nest.hint(part.nest.axes[axis]) for axis in space)
     if points < LEAST_REUSE * max(loads) or (lane := _lane_axis(part, space)) is None:
         return None

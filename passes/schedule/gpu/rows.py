@@ -46,12 +46,11 @@ class Rows(Streaming):
             return room
         inner = max(1, *(self.held(space) // self.least(axis) for space in part.spaces if axis in space))
         least, long = (run // self.itemsize for run in (LEAST_RUN, COLUMN_RUN))
-        # With two contiguous axes, `room` has left the other its share already.
-        most = max(least, room // inner, min(long, self.tile // inner))
         if self.split:
-            most = long if is_large(part) else least
-        if self.fits and not self.split:
-            most = min(most, power_below(min(self.limit, 4 * self.tile) // inner))
-        if not self.split:
-            most = min(most, power_below(part.extents[axis] * part.size(self.rows - {axis}) // self.processors))
-        return max(self.least(axis, LEAST_RUN // 2), power_below(most))
+            lanes = long if is_large(part) else least
+        else:
+            # With two contiguous axes, `room` has left the other its share already.
+            wanted = max(least, room // inner, min(long, self.tile // inner))
+            held = min(self.limit, 4 * self.tile) // inner if self.fits else wanted
+            lanes = min(wanted, held, part.size(self.rows) // self.processors)
+        return max(self.least(axis, LEAST_RUN // 2), power_below(lanes))

@@ -6,11 +6,11 @@ import abc
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
-from braze.dialects.algebra import expr
 from braze.dialects.algebra.expr import ceil_divide
 from braze.passes.schedule.gpu.effort import thread_share
+from braze.passes.schedule.gpu.walks import bound_copies, can_peel, turn_back
 from braze.passes.schedule.part import Part
 from braze.passes.schedule.plan import MOST_LANES, Plan, Tiling, power_above, power_below
 
@@ -27,8 +27,6 @@ MOST_COPIES, AMPLE_LANES = 16, 1024
 # A short sum down the rows of a tile stays within each thread, if there are this many results to share out. The
 # gradient of grouped keys takes 9 us so, and 88 across lanes.
 MOST_SUMMED_COPIES, AMPLE_ROWS = 8, 1 << 16
-# Triton's time grows faster than the square of a kernel's loads and stores: one with 541 stores took five minutes.
-MOST_ACCESSES = 128
 # The longest row to keep in registers, if it is read once. Row sums take the same time with half or twice this.
 SINGLE_PASS_ROW = 8192
 # Bytes of a contiguous run: the least that coalesces well, and as much as a column reduction gains from.
@@ -40,6 +38,8 @@ LEAST_LARGE = 1 << 21
 LEAST_PROGRAMS = 2
 # The last program to arrive finishes a split reduction if that takes no more elements than this.
 MOST_FINISHING = 16384
+# Of each of its threads, in a tile of partial results.
+FINISHING_LANES = 8
 # Partial results may add this share to the traffic, or more to keep this many warps on each processor.
 # `layer_norm_train` takes 18% longer with half the share, and the same with twice.
 LEAST_WARPS = 12
@@ -48,29 +48,38 @@ PARTIAL_SHARE = 0.08
 FORCED_TILE = 16
 
 
+class Finishing(NamedTuple):
+    """The program that finishes a split reduction: its launch has tiled the rows, and chosen the warps."""
+
+    rows: Mapping[str, Tiling]
+    warps: int
+
+
 class Streaming(abc.ABC):
-    """`fixed` are the tilings of a program that finishes a split reduction. It takes every other axis alone."""
+    """With `finishing`, it plans for one program, which takes every axis alone but those rows."""
 
     name: ClassVar[str]
 
-    def __init__(self, part: Part, fixed: Mapping[str, Tiling] | None, may_split: bool) -> None:
+    def __init__(self, part: Part, may_split: bool, finishing: Finishing | None = None) -> None:
         self.part, self._may_split = part, may_split
         self.constraints = constraints = part.situation.constraints
         self.processors = ceil_divide(part.situation.target.processors, part.situation.neighbours)
         self.itemsize = part.situation.target.vector_bytes // part.vector
-        self.tilings = dict(fixed or {})
-        self.rows = self.row_axes() if fixed is None else set(fixed)
+        self.tilings = dict(finishing.rows if finishing else {})
+        self.rows = set(finishing.rows) if finishing else self.row_axes()
         self.split: list[str] = []
         self.reads = len({access.node.buffer for access in part.heavy if access.node.op == "load"})
         self.share = thread_share(part)
-        self.copied = part.cases | (self._short_sums() if fixed is None and not constraints.tiles else set())
+        self.copied = part.cases | (set() if finishing or constraints.tiles else self._short_sums())
         self.limit = constraints.scaled(self.resident_limit())
         self.tile = constraints.scaled(self.tile_elements())
-        if constraints.strategy in ("loop", "split") and fixed is None:
+        if finishing:
+            self.tile = max(self.tile, 32 * finishing.warps * FINISHING_LANES)
+        if constraints.strategy in ("loop", "split") and not finishing:
             self.limit = self.tile = FORCED_TILE
         elif constraints.strategy == "resident":
             self.limit = MOST_LANES
-        if fixed is None and constraints.strategy in (None, "split"):
+        if not finishing and constraints.strategy in (None, "split"):
             self._choose_splits(self.copied | part.held | (part.ordered if may_split else part.bound))
         self.fits = all(self.held(space) <= self.limit for space in part.spaces)
         if constraints.strategy == "resident" and not self.fits:
@@ -102,7 +111,7 @@ class Streaming(abc.ABC):
         long_rows = any(abreast * part.size(space - self.rows) > self.limit for space in part.spaces)
         if long_rows or not all(map(part.is_static, part.order)):
             return most
-        return max(LEAST_TILE, min(most, power_below(max(map(part.size, part.spaces)) // (2 * self.processors))))
+        return max(LEAST_TILE, min(most, power_below(part.size(part.largest) // (2 * self.processors))))
 
     def least(self, axis: str, run: int = LEAST_RUN) -> int:
         """The lanes that an axis needs for its accesses to coalesce."""
@@ -176,10 +185,9 @@ class Streaming(abc.ABC):
         return math.prod(map(share, space))
 
     def _choose_splits(self, whole: set[str]) -> None:
-        part = self.part
+        part, run = self.part, COLUMN_RUN if is_large(self.part) else LEAST_RUN
         while True:
             space = max(part.spaces, key=self.held)
-            run = COLUMN_RUN if is_large(part) else LEAST_RUN
             outer = (ceil_divide(part.extents[a], self.least(a, run)) for a in part.order if self._is_outer(a))
             enough = math.prod(outer) >= self.least_programs() * self.processors
             forced = self.constraints.strategy == "split" and not self.split
@@ -314,69 +322,27 @@ class Streaming(abc.ABC):
                 self.tilings[axis] = replace(tiling, programs=ceil_divide(blocks, each), loop=each > 1)
             wanted = max(1, wanted // max(blocks, 1))
 
-    def _bound_copies(self, axes: list[str]) -> None:
-        """Give up copies of the axis that has the most, for lanes or loop trips, until the code is small enough."""
-        part, tilings = self.part, self.tilings
-        while axes:
-            axis = max(axes, key=lambda axis: tilings[axis].unroll)
-            copies = (math.prod(tilings[other].unroll for other in access.node.free) for access in part.accesses)
-            if tilings[axis].unroll == 1 or sum(copies) <= MOST_ACCESSES:
-                return
-            if not tilings[axis].resident:
-                tilings[axis] = replace(tilings[axis], unroll=tilings[axis].unroll // 2)
-            else:
-                tilings[axis] = Tiling(loop=True) if axis in part.ordered else Tiling(power_above(part.extents[axis]))
-
-    def _turn_back(self) -> None:
-        """A sweep that only stores tends to follow one that read or wrote its operand, whose end is still cached."""
-        part = self.part
-        if part.bytes < part.situation.target.shared_cache_bytes or part.scanned:
-            return
-        only_stores = part.bound.isdisjoint(max(part.spaces, key=part.size))
-        for axis, tiling in self.tilings.items():
-            if only_stores and tiling.on_grid and axis not in part.bound:
-                self.tilings[axis] = replace(tiling, descending=True)
-            elif tiling.loop and not tiling.on_grid and axis in part.bound:
-                self.tilings[axis] = replace(tiling, back=any(axis in store.free for store in part.stores))
-
     def plan(self) -> Plan:
         free = [axis for axis in self.part.order if axis not in self.tilings]
         for axis in free:
             self.tilings[axis] = self._tiling(axis)
         if not (self.constraints.tiles or self.constraints.unroll):
-            self._bound_copies(free)
+            bound_copies(self.part, self.tilings, free)
         warps = self._warps()
         if self.split:
             self._spread(warps)
-        self._turn_back()
+        turn_back(self.part, self.tilings)
         self.tilings |= {a: replace(self.tilings[a], pipeline=self.pipeline(a)) for a in free if self.tilings[a].loop}
         tilings = tuple((axis, self.tilings[axis]) for axis in self.part.order[::-1])
         return Plan(tilings, warps, self.part.vector * can_peel(self.part, self.tilings), planner=self.name)
 
 
 def is_large(part: Part) -> bool:
-    return max(map(part.size, part.spaces)) >= LEAST_LARGE
+    return part.size(part.largest) >= LEAST_LARGE
 
 
 def stores_reduced_axes(part: Part) -> bool:
     return any(not part.bound.isdisjoint(store.free) for store in part.stores)
-
-
-def can_peel(part: Part, tilings: Mapping[str, Tiling]) -> bool:
-    """Whether rows of odd length can each be walked from their first aligned address."""
-    if not part.order or part.aligned or part.scanned:
-        return False
-    fastest = part.order[0]
-    if part.situation.sizes is None and not part.is_static(fastest):
-        return False
-    tiling, others = tilings[fastest], [tiling for axis, tiling in tilings.items() if axis != fastest]
-    alone = tiling.loop and not tiling.on_grid and all(t.block == 1 and not t.loop for t in others)
-    one_index = len({access.node.index for access in part.heavy}) == 1 and not part.heavy[0].node.checks
-    stride, rest = expr.factor_out(part.heavy[0].node.index, fastest)
-    linear = stride == 1 and fastest not in expr.symbols(rest)
-    if not (alone and one_index and linear and tiling.tile >= part.vector):
-        return False
-    return part.situation.reaches(part.nest.axes[fastest], 2 * part.vector, part.nest)
 
 
 def snug(extent: int, tile: int, least: int) -> int:

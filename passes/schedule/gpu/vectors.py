@@ -1,13 +1,12 @@
 """Plans products with a single row or column."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 
 from braze.dialects.algebra.expr import ceil_divide
 from braze.passes.nest.nest import Node
 from braze.passes.schedule.cores import is_product
 from braze.passes.schedule.gpu.rows import Rows
-from braze.passes.schedule.gpu.streaming import MOST_COPIES, snug
+from braze.passes.schedule.gpu.streaming import MOST_COPIES, Finishing, snug
 from braze.passes.schedule.part import Part
 from braze.passes.schedule.plan import Plan, Tiling, power_above, power_below
 
@@ -31,9 +30,9 @@ class MatrixVector(Rows):
 
     name = "matrix-vector"
 
-    def __init__(self, part: Part, fixed: Mapping[str, Tiling] | None, may_split: bool) -> None:
+    def __init__(self, part: Part, may_split: bool, finishing: Finishing | None = None) -> None:
         self.products = _products(part)
-        super().__init__(part, fixed, may_split)
+        super().__init__(part, may_split, finishing)
 
     @staticmethod
     def suits(part: Part) -> bool:

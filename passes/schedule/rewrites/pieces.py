@@ -71,7 +71,7 @@ def _is_minor(part: Part, store: Node) -> bool:
     """Whether it lacks the axis that would run flat, or is a far smaller store along that axis."""
     if not part.order or part.order[0] not in store.free:
         return not part.aligned and len(part.leading) == 1
-    return part.size(store.free) * LEAST_RATIO <= max(map(part.size, part.spaces))
+    return part.size(store.free) * LEAST_RATIO <= part.size(part.largest)
 
 
 def _vectorized(nest: Nest, situation: Situation) -> list[Part]:

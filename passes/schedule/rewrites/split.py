@@ -38,6 +38,17 @@ def _taken_twice(part: Part, cut: Collection[Node], later: list[Node]) -> list[N
     return list(filter(is_kept, reachable(later, stop=lambda node: node in cut or is_kept(node)))) if sums else []
 
 
+def _handed_over(part: Part, nodes: list[Node]) -> tuple[list[Node], dict[Node, Node]]:
+    """Stores of the nodes to scratch, and the load that stands for each in a later stage."""
+    nest, stores, loads = part.nest, [], {}
+    for node in nodes:
+        nest.loc = node.loc
+        buffer, index = scratch(nest, [axis for axis in part.order[::-1] if axis in node.free], node.dtype)
+        stores.append(nest.store(buffer, index, node))
+        loads[node] = nest.load(buffer, index)
+    return stores, loads
+
+
 def _cut(part: Part, blocks: dict[str, str]) -> tuple[list[Node], list[Node]]:
     """The stores that the split programs can do, with their partial results; and the rest, which merge those."""
     nest, stores = part.nest, part.stores
@@ -66,17 +77,15 @@ def _cut(part: Part, blocks: dict[str, str]) -> tuple[list[Node], list[Node]]:
         return Merge(node.reducer, [found], lambda kind, value: nest.reduce(kind, value, over))[node.state].value
 
     later, given = [store for store in stores if store in waiting], {node: merge(node) for node in partials}
-    for node in _taken_twice(part, partials, later):
-        nest.loc = node.loc
-        buffer, index = scratch(nest, [axis for axis in part.order[::-1] if axis in node.free], node.dtype)
-        now.append(nest.store(buffer, index, node))
-        given[node] = nest.load(buffer, index)
-    return [*(store for store in stores if store not in waiting), *now], nest.copy(later, given=given)
+    kept, loads = _handed_over(part, _taken_twice(part, partials, later))
+    return [*(store for store in stores if store not in waiting), *now, *kept], nest.copy(later, given=given | loads)
 
 
 def _merged_once(part: Part, blocks: dict[str, str], later: list[Node]) -> list[list[Node]]:
     """The later stores, after a stage for what they need of each column. Or else every program would merge those."""
-    nest, nodes = part.nest, reachable(later)
+    if not isinstance(part.situation.target, Gpu):
+        return [later]
+    nodes = reachable(later)
     merged: set[Node] = set()
     for node in nodes:
         is_merge = node.op == "reduce" and not set(node.axes).isdisjoint(blocks.values())
@@ -86,15 +95,11 @@ def _merged_once(part: Part, blocks: dict[str, str], later: list[Node]) -> list[
     # What waits for a second reduction over the long axes is left to the next cut.
     merged = {node for node in merged if all(blocks.keys().isdisjoint(source.axes) for source in reachable([node]))}
     handed = list(dict.fromkeys(s for node in nodes if node not in merged for s in node.inputs if s in merged))
-    if not (isinstance(part.situation.target, Gpu) and any(part.order[0] in node.free for node in handed)):
+    if not any(part.order[0] in node.free for node in handed):
         return [later]
-    first, given = [store for store in later if store in merged], {}
-    for node in handed:
-        nest.loc = node.loc
-        buffer, index = scratch(nest, [axis for axis in part.order[::-1] if axis in node.free], node.dtype)
-        first.append(nest.store(buffer, index, node))
-        given[node] = nest.load(buffer, index)
-    return [first, nest.copy([store for store in later if store not in merged], given=given)]
+    stores, loads = _handed_over(part, handed)
+    rest = part.nest.copy([store for store in later if store not in merged], given=loads)
+    return [[*(store for store in later if store in merged), *stores], rest]
 
 
 @each_whole
