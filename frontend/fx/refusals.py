@@ -58,6 +58,23 @@ class _Heard(torch.autograd.Function):
         call()
 
 
+def error_of(trial: Callable[[], Any]) -> Exception | None:
+    """On a thread of its own, where none of the modes of tracing is on, and none of the user's."""
+    errors: list[Exception] = []
+
+    def run() -> None:
+        try:
+            trial()
+        except Exception as error:
+            errors.append(error.with_traceback(None))
+
+    thread = threading.Thread(target=run)
+    with warnings.catch_warnings(action="ignore"):
+        thread.start()
+        thread.join()
+    return errors[0] if errors else None
+
+
 class _Call(NamedTuple):
     """Plain data, by the arguments' names."""
 
@@ -93,23 +110,7 @@ class _Call(NamedTuple):
             given["include_last_offset"] = False
         return _Call(op, {name: plain(item, name, sizes[name]) for name, item in given.items()})
 
-    def error(self) -> Exception | None:
-        """On a thread of its own, where none of the modes of tracing is on, and none of the user's."""
-        errors: list[Exception] = []
-
-        def run() -> None:
-            try:
-                self._run()
-            except Exception as error:
-                errors.append(error.with_traceback(None))
-
-        thread = threading.Thread(target=run)
-        with warnings.catch_warnings(action="ignore"):
-            thread.start()
-            thread.join()
-        return errors[0] if errors else None
-
-    def _run(self) -> None:
+    def run(self) -> None:
         gpus: set[torch.device] = set()
 
         def real(item: Any) -> Any:
@@ -164,7 +165,7 @@ def refusal(op: OpOverload, args: Any, kwargs: Any, results: Any = ()) -> Except
         return None
     errors = []
     for trial in _trials(op, args, kwargs, tensors, large):
-        if (error := trial.error()) is None:
+        if (error := error_of(trial.run)) is None:
             _accepted.add(key)
             return None
         errors.append(error)

@@ -1,15 +1,16 @@
 """Splits the library's calls that hold a matrix product, or other work, which Braze may do better to generate."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
+from braze.dialects.algebra.expr import ceil_divide
 from braze.frontend.compat.internals import size_hint
 from braze.frontend.tracing.decompositions import unless_refused
+from braze.frontend.tracing.scaled_products import scaled_decompositions
 from braze.runtime.options import Options
 
 aten = torch.ops.aten
@@ -86,7 +87,7 @@ def _with_more_channels(x: torch.Tensor, weight: torch.Tensor, settings: tuple[A
     if list(stride) == list(weight.shape[2:]) and not any(padding):
         return _of_patches(x, weight).contiguous(memory_format=layouts[0])
     # The copy must be no larger than the result.
-    if math.ceil(channels * width / CHANNEL_STEP) * CHANNEL_STEP * stride[0] > outputs:
+    if ceil_divide(channels * width, CHANNEL_STEP) * CHANNEL_STEP * stride[0] > outputs:
         return None
     result: torch.Tensor = _with_rows_as_channels(x, weight, stride, padding)
     return result.contiguous(memory_format=layouts[0])
@@ -114,4 +115,5 @@ def product_decompositions(options: Options) -> dict[Any, Callable[..., Any]]:
         aten._euclidean_dist.default: _distances_by_product,
         aten._grouped_mm.default: functools.partial(_few_grouped_rows, options.simulate is not None),
     }
-    return {op: functools.partial(unless_refused, op, decomposition) for op, decomposition in table.items()}
+    checked = {op: functools.partial(unless_refused, op, decomposition) for op, decomposition in table.items()}
+    return checked | scaled_decompositions(options)
