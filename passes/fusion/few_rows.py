@@ -77,7 +77,7 @@ class _Copier:
     def _take_operand(self, product: Step, large: Value) -> None:
         """Such as weights that are dequantised."""
         if (writer := self._plain_writer(large)) and self._readers(writer) == [product] and not _reduces(writer):
-            self._copy([writer], [product])
+            self._copy([writer], [product], is_asked=self._program.module.attrs.get("braze.products") == "fused")
 
     def _join_readers(self, product: Step) -> None:
         """And then theirs. Each element is computed once, for two kernels could add its terms in different orders."""
@@ -106,8 +106,8 @@ class _Copier:
         writers = filter(None, (self._plain_writer(value) for step in steps for value in step.operands))
         return (step for step in writers if step not in steps and set(steps).issuperset(self._readers(step)))
 
-    def _copy(self, steps: list[Step], readers: list[Step], once: Value | None = None) -> bool:
-        """Compute `steps`, the latest first, in each reader and drop them, if that is cheaper.
+    def _copy(self, steps: list[Step], readers: list[Step], once: Value | None = None, is_asked: bool = False) -> bool:
+        """Compute `steps`, the latest first, in each reader and drop them, if that is cheaper or `is_asked` for.
 
         No element of `once` may then be computed in two places.
         """
@@ -118,10 +118,11 @@ class _Copier:
         places = {value: at for at, value in enumerate(values)}
         key = (
             len(steps),
+            is_asked,
             *((s.kernel, s.product is None, *map(places.get, (*s.operands, *s.results))) for s in everything),
         )
         if key not in self._outcomes:
-            self._outcomes[key] = self._outcome(steps, readers, once, places)
+            self._outcomes[key] = self._outcome(steps, readers, once, places, is_asked)
         if not (outcome := self._outcomes[key]):
             return False
         for step in everything:
@@ -150,7 +151,7 @@ class _Copier:
         return min(us, program.kernel_us(program.intern(side_by_side(readers)[0])))
 
     def _outcome(
-        self, steps: list[Step], readers: list[Step], once: Value | None, places: dict[Value, int]
+        self, steps: list[Step], readers: list[Step], once: Value | None, places: dict[Value, int], is_asked: bool
     ) -> _Copies | None:
         try:
             if once and not are_disjoint([unmasked(reader, once) for reader in readers], once):
@@ -160,7 +161,7 @@ class _Copier:
             return None
         found = [min(choice, key=self._program.step_us) for choice in choices]
         together, apart = self._together_us(found), self._apart_us(steps, readers)
-        if together == math.inf or together > apart:
+        if together == math.inf or (together > apart and not is_asked):
             return None
         kernels = [(kernel_of(step), [places[value] for value in step.operands]) for step in found]
         return _Copies(kernels, f"about {together:.0f} us fused, and {apart:.0f} us apart")

@@ -45,6 +45,8 @@ CHEAP_INSTRUCTIONS = 12
 RANDOM_INSTRUCTIONS = 30
 # A value with this many times the elements of all that it is made from is never worth storing.
 EXPANSION = 2
+# A table beside a product's weights has an element for at least this many of theirs.
+TABLE_SHARE = 16
 # The depth, and the rows or columns, of a tiny matrix product.
 MOST_TINY = 4
 
@@ -174,6 +176,8 @@ class Storage:
                     *copies, source = copied_from(value) if is_generated else [base_of(value)]
                     self._read_through.update(copies)
                     self.stored.update(filter(is_computed, [source]))
+                if not is_tiny(op):
+                    self.stored.update(self._unpacked_tables(max(op.operands[:2], key=self._elements)))
             elif op.name == KNOWN:
                 self.stored.update(value for value in _condition(op) if value.op and value.op.name == "braze.reduce")
                 self._read_through.update(_condition(op))
@@ -189,6 +193,21 @@ class Storage:
                 self._require_updates(*op.operands)
         self._choose(ops, self._shared(ops))
         self._order_compared(ops)
+
+    def _unpacked_tables(self, weights: Value) -> list[Value]:
+        """Such as packed zero points. Unpacked in place, they would split an axis that the weights have whole."""
+        size, found, tables = self._elements(weights), [weights], []
+        for op in (value.op for value in found if is_computed(value) and value not in self.unstored):
+            assert op is not None
+            if op.name in (CONTRACT, "braze.reduce") or len(found) > MOST_OPS:
+                continue
+            source = base_of(op.operands[0]) if op.name == "braze.view" else None
+            merges = source and is_computed(source) and _mentions(op.attrs["index"]) > 1
+            if source and merges and TABLE_SHARE * self._elements(source) <= size:
+                tables.append(source)
+            else:
+                found += (operand for operand in op.operands if operand not in found)
+        return tables
 
     def _cut(self, chain: list[Op]) -> None:
         """Each kernel after the first writes its pieces into the result of the one before."""

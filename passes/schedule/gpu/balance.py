@@ -21,6 +21,7 @@ def balanced(part: Part, plan: Plan) -> Plan:
     """For plain products of a few columns that have the device to themselves. Any other plan stays as it is."""
     tiled, tilings = [on_cores(node, plan) for node in part.accumulations], dict(plan.tilings)
     plain = all(arg.op == "load" and arg.dtype.bits == 16 for node in part.accumulations for arg in node.args)
+    plain &= not any(check.free & part.bound for node in part.nodes for check in node.checks)
     alone = part.situation.balances and part.situation.constraints == Constraints()
     if not (plain and alone and (first := tiled[0]) and all(tiles and tiles[:3] == first[:3] for tiles in tiled)):
         return plan

@@ -53,6 +53,8 @@ MOST_SHARED = 0.8
 MOST_INTERLEAVED = 128
 # Of an axis that no product has: the elements of a tile along it, and the longest to unroll.
 OTHER_TILE, MOST_UNROLLED = 4096, 4
+# The most weights that copies of the code unpack from one word, and the weights of a row that a trip then takes.
+MOST_UNPACKED, UNPACKED_DEPTH = 16, 128
 
 
 class _ProductPlanner:
@@ -128,9 +130,18 @@ class _ProductPlanner:
         """Enough for each row of the largest operand to be read in long runs."""
         sources = reachable(node for node in self.products if axis in node.axes)
         loads = [access for access in self.part.accesses if access.node in sources and axis in access.strides]
+        if (unpacked := self._size(filter(self._unpacks, self.flat))) > 1:
+            return UNPACKED_DEPTH // unpacked
         if not loads or loads[0].fastest != axis:
             return COLUMNS
         return min(MOST_DEPTH, (STREAMED_RUN if streams else DEPTH_RUN) // loads[0].node.dtype.itemsize)
+
+    def _unpacks(self, axis: str) -> bool:
+        """Whether it counts the weights in a word of the largest operand, which should be read only once."""
+        largest, part = self.part.accesses[0].node, self.part
+        fits = part.is_static(axis) and MOST_UNROLLED < self.extents[axis] <= MOST_UNPACKED
+        served = (arg for node in self.products for arg in node.args if largest in reachable([arg]))
+        return fits and axis in self.flat and axis not in largest.free and any(axis in arg.free for arg in served)
 
     def _is_between(self, axis: str) -> bool:
         """Whether a product's result varies along it, and is then reduced along it."""
@@ -202,7 +213,8 @@ class _ProductPlanner:
         if any(self._sums_both(axis, lane) and self._is_between(lane) for lane in self.lanes):
             # Each trip along it has scores of its own, so copies of the code would share nothing.
             return Tiling(loop=True)
-        if self.part.is_static(axis) and extent <= MOST_UNROLLED and axis in self.part.bound | self.part.cases:
+        is_short = self.part.is_static(axis) and extent <= MOST_UNROLLED and axis in self.part.bound | self.part.cases
+        if is_short or self._unpacks(axis):
             return Tiling(1, extent)
         if axis not in self.flat:
             spaces = (space & self.tilings.keys() for space in self.part.spaces if axis in space)
@@ -212,7 +224,8 @@ class _ProductPlanner:
             return Tiling(tile, programs=None)
         # Beside a short depth, such as a small group of weights, a trip takes several.
         depths = [self.tilings[lane].block for lane in self.lanes if self._sums_both(axis, lane)]
-        unroll = self.constraints.unroll or min(power_below(COLUMNS // min(depths, default=COLUMNS)), extent)
+        depth = min(depths, default=COLUMNS) * self._size(filter(self._unpacks, self.flat))
+        unroll = self.constraints.unroll or min(power_below(COLUMNS // depth), extent)
         return Tiling(tile, unroll, loop=True) if extent > tile else Tiling(tile)
 
     def _sums_both(self, axis: str, lane: str) -> bool:
@@ -244,8 +257,10 @@ class _ProductPlanner:
         self.tilings[axis] = replace(tiling, programs=programs, loop=True)
 
     def _least_programs(self, rows: str, columns: str) -> int:
-        ops = sum(node.op in ELEMENTWISE and rows in node.free for node in reachable(self.products[0].args))
-        is_busy = ops >= BUSY_OPS and self.extents[columns] <= LEAST_SIDE
+        own = [node for node in reachable(self.products[0].args) if rows in node.free]
+        looks_up = any(check.free & self.part.bound for node in own for check in node.checks)
+        ops = sum(node.op in ELEMENTWISE for node in own)
+        is_busy = (ops >= BUSY_OPS or looks_up) and self.extents[columns] <= LEAST_SIDE
         return (BUSY_PROGRAMS if is_busy else LEAST_PROGRAMS) * self.processors
 
     def _fill_device(self, rows: str, least: int) -> None:
@@ -255,12 +270,13 @@ class _ProductPlanner:
             wanted = self.constraints.programs or RESIDENT_PROGRAMS * self.processors
             if self.tilings[rows].on_grid and ceil_divide(self.extents[rows], self.tilings[rows].block) >= 2 * wanted:
                 self._share(rows, wanted)
+        is_brief = self.scores or least > LEAST_PROGRAMS * self.processors
         for axis in looped:
             tiling, forced = self.tilings[axis], self.constraints.strategy == "split"
             if not tiling.on_grid and axis not in self.part.ordered and (self.may_split or axis not in self.part.bound):
                 blocks = ceil_divide(self.extents[axis], tiling.block)
                 # One query's attention takes 6.9 us with a trip for each processor, and 9.4 with four for a quarter.
-                trips = max(1, self._programs() * blocks // self.processors) if self.scores else LEAST_TRIPS
+                trips = max(1, self._programs() * blocks // self.processors) if is_brief else LEAST_TRIPS
                 most = blocks // (1 if forced else min(trips, LEAST_TRIPS))
                 wanted = self.constraints.programs or max(2 * forced, least // self._programs())
                 if min(most, wanted) > 1 and self.constraints.strategy != "loop":

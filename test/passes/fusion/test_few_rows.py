@@ -104,3 +104,27 @@ def test_every_byte_widens_to_its_value(device):
     codes = torch.arange(-128, 128, device=device).to(torch.int8).repeat(8)
     (kernel,) = check(lambda x: x.to(BF16).float() * 3, codes, rtol=0.0).graphs[0].kernels
     assert "0x4b000000" in kernel.ptx
+
+
+def nibbles(words, dim):
+    shifts = torch.arange(0, 32, 4, device=words.device, dtype=torch.int32)
+    return ((words.movedim(dim, -1)[..., None] >> shifts) & 15).flatten(-2).movedim(-1, dim)
+
+
+@pytest.mark.parametrize(
+    ("rows", "depth_first"),
+    [(16, True), *(pytest.param(*c, marks=pytest.mark.sweep) for c in [(16, False), (1, True), (1, False)])],
+)
+def test_groups_that_an_index_assigns_are_looked_up_on_the_way_in(device, rows, depth_first):
+    def f(x, words, zeros, scales, groups):
+        if depth_first:
+            return x @ ((nibbles(words, 0) - nibbles(zeros, 1)[groups]).to(x.dtype) * scales[groups])
+        return F.linear(x, (nibbles(words, 1) - nibbles(zeros, 0)[:, groups]).to(x.dtype) * scales[:, groups])
+
+    depth, columns = 512, 256
+    x, scales = whole((rows, depth), (4, columns), device=device, dtype=torch.float16)
+    shapes = (depth // 8, columns), (4, columns // 8)
+    tables = *(torch.randint(-(2**31), 2**31, shape, device=device).int() for shape in shapes), scales
+    tables = [table if depth_first else table.T.contiguous() for table in tables]
+    (graph,) = check(f, x, *tables, torch.randint(4, (depth,), device=device), products="fused", rtol=0, atol=0).graphs
+    assert not graph.library_calls and graph.peak_bytes < depth * columns
