@@ -58,7 +58,8 @@ def _large_results(product: Node) -> list[Node] | None:
             if rule is None and user.target is not operator.getitem:
                 return None
             if 2 * elements(user) > size and user not in found:
-                if user.target in PRODUCTS or (is_forward(user) and rule and not rule.cheap):
+                is_dear = is_forward(user) and rule and not rule.cheap and user.target is not aten.cat.default
+                if user.target in PRODUCTS or is_dear:
                     return None
                 found[user] = None
                 pending.append(user)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
 
-from braze.frontend.chunks.rows import SHAPE_AT, example, is_elementwise, reached, same
+from braze.frontend.chunks.rows import SHAPE_AT, dims_of, example, is_elementwise, reached, same
 from braze.frontend.chunks.writer import NodeWriter
 from braze.frontend.compat import internals
 from braze.frontend.fx.chunk_loop import BODY
@@ -15,18 +15,21 @@ from braze.frontend.importer.statistics import split_statistics
 aten = torch.ops.aten
 
 
-def _pick(write: NodeWriter, x: Node, index: Node, picked: dict[Node, Node]) -> Node:
-    """`x.gather(1, index)`, or `x` itself if it is the same in each column."""
-    if not isinstance(value := example(x), torch.Tensor) or not value.dim() or same(value.shape[-1:], [1]):
+def pick(write: NodeWriter, x: Node, dim: int, index: Node, picked: dict[Node, Node]) -> Node:
+    """`x.gather(dim, index)` of what broadcasts to a matrix, or `x` itself if it is the same all along `dim`."""
+    sizes = (1, 1, *value.shape)[-2:] if isinstance(value := example(x), torch.Tensor) else (1, 1)
+    if same([sizes[dim]], [1]):
         return x
     if x not in picked:
-        if value.dim() == 1:
-            picked[x] = write(aten.index.Tensor, x, [index])
+        if same([sizes[1 - dim]], [1]):
+            picked[x] = write(
+                aten.index.Tensor, x if value.dim() == 1 else write(aten.squeeze.dim, x, 1 - dim), [index]
+            )
         elif is_elementwise(x) and internals.packet(x.target) not in SHAPE_AT:
-            args, kwargs = map_arg((x.args, x.kwargs), lambda operand: _pick(write, operand, index, picked))
+            args, kwargs = map_arg((x.args, x.kwargs), lambda operand: pick(write, operand, dim, index, picked))
             picked[x] = write(x.target, *args, **kwargs)
         else:
-            picked[x] = write(aten.gather.default, x, 1, index)
+            picked[x] = write(aten.gather.default, x, dim, index)
     return picked[x]
 
 
@@ -37,10 +40,10 @@ def gather_first(write: NodeWriter) -> None:
     for node in write.graph.find_nodes(op="call_function", target=aten.gather.default):
         source, _, index = node.args[:3]
         assert isinstance(source, Node) and isinstance(index, Node)
-        if example(source).dim() == 2 and not same(example(source).shape[1:], [1]):
+        if example(source).dim() == 2 and dims_of(node) == [1] and not same(example(source).shape[1:], [1]):
             write.model = node
             with write.graph.inserting_before(node):
-                node.replace_all_uses_with(_pick(write, source, index, {}))
+                node.replace_all_uses_with(pick(write, source, 1, index, {}))
 
 
 def _module(arguments: Sequence[Node], results: Sequence[Node], donated: tuple[int, ...]) -> GraphModule:

@@ -9,12 +9,13 @@ from torch.fx import Graph, GraphModule, Node, map_arg
 
 from braze.frontend.chunks import rows as rules
 from braze.frontend.chunks.body import gather_first, stages
-from braze.frontend.chunks.rows import PRODUCTS, SUMS, RowUses, example, reached
-from braze.frontend.chunks.writer import NodeWriter, hoist
+from braze.frontend.chunks.rows import COLUMN_TOTALS, PRODUCTS, SUMS, RowUses, example, reached
+from braze.frontend.chunks.writer import NodeWriter, erase_unused, hoist
 from braze.frontend.compat import internals
-from braze.frontend.fx.chunk_loop import NOTE, run_in_chunks
+from braze.frontend.fx.chunk_loop import NOTE, PAIRED, run_in_chunks, summed_in
 from braze.frontend.fx.traced import examples
 from braze.frontend.importer.rules.views import OPEN_END
+from braze.frontend.importer.statistics import softmax_statistics
 
 aten = torch.ops.aten
 
@@ -51,6 +52,7 @@ class Outline:
         self._inside: dict[Node, Node] = {}
         self._before: dict[Node, Node] = {}
         self._products: dict[Node, Node] = {}
+        self._statistics: dict[Node, list[Node]] = {}
         self._flat: dict[tuple[Node, str], Node] = {}
 
     def _shape(self, sizes: Any) -> list[Any]:
@@ -193,18 +195,47 @@ class Outline:
         self._products[node] = result
         return self.inner(aten.slice.Tensor, result, 1, 0, self.rows.columns) if wider else result
 
+    def _column_gather(self, node: Node) -> Node:
+        """In the body, what it takes from the rows of this chunk, and zeros for the others."""
+        (source, _, index), write = cast(Any, node.args[:3]), self.inner
+        rows = self.outer(aten.arange.default, *self._shape([self.rows.count]), device=example(node).device)
+        # This fails where eager's does.
+        checked = self.outer(aten.gather.default, rows, 0, self.outer(aten.view.default, self.outer.dense(index), [-1]))
+        chosen = self._whole(self.outer.reshape(checked, self._shape(example(index).shape)))
+        own = self._by_rows(rows)
+        first, last = (write(aten.select.int, own, 0, at) for at in (0, -1))
+        near = write(aten.clamp.Tensor, chosen, first, last)
+        picked = write(aten.gather.default, self._by_rows(source), 0, write(aten.sub.Tensor, near, first))
+        return write(aten.masked_fill.Scalar, picked, write(aten.ne.Tensor, near, chosen), 0)
+
+    def _column_parts(self, node: Node) -> tuple[str, list[Node], list[Any], torch.dtype]:
+        write, source, x = self.inner, node.all_input_nodes[0], example(node)
+        dtype = torch.promote_types(x.dtype, torch.float32)
+        if node.target is aten.gather.default:
+            return "sum", [write(aten.unsqueeze.default, self._column_gather(node), 0)], list(x.shape), dtype
+        if node.target is operator.getitem:
+            if source not in self._statistics:
+                both = write(softmax_statistics, self._by_rows(source.args[0]), 0)
+                self._statistics[source] = [write.item(both, at) for at in range(2)]
+            parts = self._statistics[source]
+            return ("softmax", parts, [x.shape[1]], dtype) if node.args[1] else ("amax", parts[:1], [x.shape[1]], dtype)
+        part = write(node.target, write.cast(self._by_rows(source), dtype), [0], True)
+        return COLUMN_TOTALS[node.target], [part], list(self.rows.tail(source)), dtype
+
     def _parts(self, node: Node) -> tuple[str, list[Node], list[Any], torch.dtype]:
         """Its kind for the loop, what the body returns for it, and the shape and type that the loop does."""
         x, source = example(node), node.all_input_nodes[0] if node.all_input_nodes else node
         if not self.rows.is_total(node, self.members):
             return "rows", [self._inside[node]], [self.rows.count, *self.rows.tail(node)], x.dtype
         if node.target in SUMS:
-            lead, dtype = self.rows.lead(source), torch.promote_types(x.dtype, torch.float32)
+            lead, dtype = self.rows.lead(source), summed_in(x.dtype)
             dims = [dim - lead + 1 for dim in rules.dims_of(node) if dim >= lead]
             part = self.inner.cast(self._without_dropped(source), x.dtype)
             # The loop sums over the rows itself: a kernel that did could not overwrite the product's result.
             part = self.inner(aten.sum.dim_IntList, part, dims, dtype=dtype) if dims else part
             return "sum", [part], [size for dim, size in enumerate(self.rows.tail(source), 1) if dim not in dims], dtype
+        if node.target is not aten.mm.default:
+            return self._column_parts(node)
         sides = self.outer.transpose(source if source in self.members else self._early(source)), node.args[1]
         zeros = list(map(self._zeros, x.shape))
         parts = [self.inner.pad(self._without_dropped(side), -1, more) for side, more in zip(sides, zeros, strict=True)]
@@ -279,7 +310,7 @@ class Outline:
                 module.add_submodule(name := f"chunk_{len(list(module.children()))}", body)
                 held.append(graph.get_attr(name))
             early = sum(
-                1 + (kind == "product") for node, kind in zip(results, kinds, strict=True) if node not in self.scaled
+                1 + (kind in PAIRED) for node, kind in zip(results, kinds, strict=True) if node not in self.scaled
             )
             args = held, early, list(self.split), list(self.whole), kinds, self.chunks.most, self.chunks.spare
             loop = self.outer.add(run_in_chunks, args, {}, made)
@@ -292,6 +323,4 @@ class Outline:
                 new = self._finish(node, item, kind)
             node.replace_all_uses_with(new, lambda user: user not in self.members)
         hoist(graph)
-        for node in sorted(reached(self.members, down=False) | (set(graph.nodes) - old), reverse=True):
-            if not node.users and node.op == "call_function" and not node.is_impure():
-                graph.erase_node(node)
+        erase_unused(self.members | (set(graph.nodes) - old))

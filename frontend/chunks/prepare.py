@@ -20,7 +20,7 @@ _FACTORIES: dict[Any, Any] = {
 }
 
 
-def _split_loss(node: Node) -> None:
+def split_loss(node: Node) -> None:
     """A loss for each row, and then their mean or sum. The total weight then no longer waits for the logits."""
     write = NodeWriter(node.graph, internals.fake_mode(examples(node)), node)
     x, target, weight, reduction, ignored = cast(Any, node.args)
@@ -51,7 +51,7 @@ def _split_loss(node: Node) -> None:
 
 
 def _spread_gradient(node: Node) -> None:
-    """The gradient of `_split_loss`."""
+    """The gradient of `split_loss`."""
     write = NodeWriter(node.graph, internals.fake_mode(examples(node)), node)
     grad, x, target, weight, reduction, ignored, total = node.args
     if reduction != NO_REDUCTION:
@@ -80,7 +80,7 @@ def split_across_rows(rows: RowUses, uses: set[Node]) -> None:
         if node.target is aten.nll_loss_backward.default:
             _spread_gradient(node)
         elif node.target is aten.nll_loss_forward.default:
-            _split_loss(node)
+            split_loss(node)
         elif node.target is aten.mean.default:
             _split_mean(node, rows.lead(node.args[0]))
 

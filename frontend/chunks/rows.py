@@ -16,12 +16,24 @@ from braze.frontend.compat import internals
 from braze.frontend.fx.call_kinds import draws_random
 from braze.frontend.fx.traced import examples, is_forward
 from braze.frontend.importer.rules import RULES
-from braze.frontend.importer.statistics import log_softmax_from, softmax_from, softmax_statistics
+from braze.frontend.importer.statistics import (
+    log_softmax_from,
+    log_softmax_gradient_from,
+    softmax_from,
+    softmax_statistics,
+)
 
 aten = torch.ops.aten
 
 PRODUCTS = (aten.mm.default, aten.addmm.default)
 SUMS = (aten.sum.default, aten.sum.dim_IntList)
+_SUMMED = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int64)
+# Over all the rows, these are the same op of each chunk's result, which the loop knows by this name.
+COLUMN_TOTALS: dict[Any, str] = {
+    aten.amax.default: "amax",
+    aten.amin.default: "amin",
+    aten.logsumexp.default: "logsumexp",
+}
 RANKINGS = (aten.topk, aten.sort)
 RESHAPES = (aten.view, aten._unsafe_view, aten.unsqueeze, aten.squeeze)
 # These take a shape at this position.
@@ -33,7 +45,7 @@ DIMS_AT: dict[Any, int] = {
     **dict.fromkeys((aten.gather, aten.scatter, aten.scatter_add, aten.slice, aten.select, aten.cumsum), 1),
     **dict.fromkeys((aten._softmax_backward_data, aten._log_softmax_backward_data), 2),
     **dict.fromkeys((aten.slice_backward, aten.select_backward, aten.topk), 2),
-    aten.sort: 1,
+    **dict.fromkeys((aten.sort, aten.cat), 1),
     aten.linalg_vector_norm: 2,
 }
 # These read all of the operands at these positions for each row.
@@ -43,7 +55,7 @@ WHOLE_AT = {aten.mm: (1,), aten.addmm: (2,), aten._cdist_forward: (1,), aten.nll
 _DIVISIONS = (aten.div, aten.floor_divide, aten.remainder, aten.fmod)
 _INDEXING = (aten.gather, aten.scatter, aten.scatter_add, aten.nll_loss_backward)
 _BROADCASTING = (
-    *(aten._to_copy, aten.detach, aten.alias, aten.expand, softmax_from, log_softmax_from),
+    *(aten._to_copy, aten.detach, aten.alias, aten.expand, softmax_from, log_softmax_from, log_softmax_gradient_from),
     *(aten.zeros, aten.ones, aten.full, aten.zeros_like, aten.ones_like, aten.full_like, aten.empty_like, aten.fill),
 )
 
@@ -183,10 +195,18 @@ class RowUses:
         return all(same(x.shape[:lead], example(node).shape[:lead]) for x in tensors)
 
     def is_total(self, node: Node, among: Collection[Node]) -> bool:
-        """Whether it adds up over the rows of one of `among`: a sum, or a product whose depth they are."""
+        """Whether it takes all the rows of one of `among`: a sum, a statistic or an element of each column, or a
+        product whose depth they are.
+        """
+        if node.target is operator.getitem:
+            return self.is_total(node.all_input_nodes[0], among)
+        if node.target in (*COLUMN_TOTALS, softmax_statistics, aten.gather.default):
+            x = example(source := node.args[0])
+            is_matrix = x.dim() == 2 and x.is_floating_point() and self.lead(source) == 1 and not self.is_part(source)
+            return is_matrix and dims_of(node) == [0] and node.target in RULES
         if node.target in SUMS:
             lead = self.lead(node.args[0])
-            return lead > 0 and set(range(lead)) <= set(dims_of(node)) and example(node).is_floating_point()
+            return lead > 0 and set(range(lead)) <= set(dims_of(node)) and example(node).dtype in _SUMMED
         if node.target is not aten.mm.default:
             return False
         left, right = (arg for arg in node.args if isinstance(arg, Node))
@@ -202,7 +222,7 @@ class RowUses:
     def _is_met_by_rows(self, node: Node, among: Collection[Node]) -> bool:
         """Whether it takes its operands of `among` row by row, and does not spread one over the rows."""
         whole = WHOLE_AT.get(internals.packet(node.target), ())
-        for at, arg in enumerate(node.args):
+        for at, arg in ((at, arg) for at, args in enumerate(node.args) for arg in internals.tree_leaves(args)):
             if isinstance(arg, Node) and arg in among:
                 if at in whole or arg.target is aten.t.default or self.is_total(arg, among):
                     return False
@@ -218,6 +238,8 @@ class RowUses:
         """Whether it can be in one loop with `among`. A total is known only once the loop has ended."""
         if self._is_transposed(node) or self.is_total(node, among):
             inner = [operand for operand in node.all_input_nodes if operand in among]
+            if node.target is operator.getitem or (node.target is aten.gather.default and node.args[2] in among):
+                return node.target is operator.getitem
             transposed = [operand for operand in inner if operand.target is aten.t.default]
             return not any(self.is_total(x, among) for x in inner) and transposed in ([], [node.args[0]])
         return self.is_row_wise(node) and self._is_met_by_rows(node, among)
@@ -230,7 +252,7 @@ class RowUses:
 
     def uses(self) -> set[Node] | None:
         """The product, all that is as wide and comes from it, and their users. None if any of that must be stored."""
-        found, pending = set(self.products), list(self.products)
+        found, pending, totals = set(self.products), list(self.products), set[Node]()
         while pending:
             for user in pending.pop().users:
                 if user in found or user.target is aten.sym_size.int:
@@ -240,12 +262,14 @@ class RowUses:
                     found.add(user)
                     continue
                 multiplies = user.target in PRODUCTS
-                if not self.fits(user, found) or (multiplies and is_forward(user)):
+                if not self.fits(user, found - totals) or (multiplies and is_forward(user)):
                     return None
                 found.add(user)
+                totals.update([user] * self.is_total(user, found))
                 several = isinstance(user.meta["val"], tuple | list)
-                wide = self.is_wide(user) and not multiplies and not self.is_total(user, found)
-                if wide or several or user.target is aten.t.default:
+                wide = self.is_wide(user) and not multiplies and user not in totals
+                # A loop cannot return a view, such as one column.
+                if wide or several or user.target is aten.t.default or not example(user).is_contiguous():
                     pending.append(user)
         return found
 
@@ -254,3 +278,19 @@ class RowUses:
         found = reached(nodes, down=True, cut=cut) & reached(nodes, down=False, cut=cut)
         found |= {user for node in found for user in node.users if user.target is operator.getitem}
         return found if all(self.fits(node, found) for node in found) else None
+
+    def sweeps(self, uses: set[Node], unstored: set[Node], late: Collection[Node]) -> list[set[Node]]:
+        """The uses, for as few loops as will do, in order. What needs a total waits for a later loop than the one that
+        takes it, and the `late` nodes wait for all others. Each loop computes again what it needs of the `unstored`.
+        """
+        waits: dict[Node, tuple[bool, int]] = {}
+        for node in sorted(reached(uses, down=True)):
+            ends = node.target is not operator.getitem
+            after = (
+                (waits[source][0], waits[source][1] + (ends and source in uses and self.is_total(source, uses)))
+                for source in node.all_input_nodes
+                if source in waits
+            )
+            waits[node] = max([(node in late, 0), *after])
+        groups = [{node for node in uses if waits[node] == key} for key in sorted(set(map(waits.__getitem__, uses)))]
+        return [group & reached(group - unstored, down=False) for group in groups if group - unstored]

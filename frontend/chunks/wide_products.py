@@ -12,6 +12,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from braze.frontend.chunks.columns import write_by_rows
 from braze.frontend.chunks.outline import Chunks, Outline, results_of
 from braze.frontend.chunks.prepare import make_without_models, split_across_rows
 from braze.frontend.chunks.rows import PRODUCTS, RowUses, example, reached, same
@@ -21,7 +22,7 @@ from braze.frontend.chunks.writer import hoist
 from braze.frontend.compat import internals
 from braze.frontend.fx.chunk_loop import NOTE
 from braze.frontend.fx.locations import location
-from braze.frontend.fx.traced import examples, is_forward, is_plain, result_bytes
+from braze.frontend.fx.traced import elements, examples, is_forward, is_plain, result_bytes
 from braze.frontend.importer.rules import RULES
 from braze.passes.fusion.products import LEAST_GROWTH, MOST_SHALLOW
 from braze.runtime.options import Options
@@ -139,6 +140,12 @@ def _note(uses: RowUses, text: str) -> str:
     return f"{rows} x {depth} by {depth} x {columns} at {location(product)}: {text}"
 
 
+def _least_bytes_again(rows: RowUses, loops: list[set[Node]]) -> int:
+    """Beside the work on both its rows and its columns, one more product adds little."""
+    two_way = any(rows.is_total(node, loops[0]) and elements(node) > 1 for node in loops[0])
+    return LEAST_BYTES if two_way and len(loops) == 2 else LEAST_BYTES_AGAIN
+
+
 def _chunk(module: GraphModule, rows: RowUses, chunks: Chunks, options: Options) -> str | None:
     """Returns why it did not."""
     graph, product = module.graph, rows.product
@@ -168,16 +175,16 @@ def _chunk(module: GraphModule, rows: RowUses, chunks: Chunks, options: Options)
         if members := hull(uses, factor):
             outline(members, "; its gradients are computed with it, and scaled later", factor)
             return None
-    backward = {node for node in uses if node in varying or not is_forward(node)}
-    first, second = hull(uses - backward), hull(backward)
-    if not first or (backward and not second):
+    late = varying | {node for node in graph.nodes if not is_forward(node)}
+    loops = [hull(sweep) or set() for sweep in rows.sweeps(uses, unstored, late)]
+    if not (loops and all(loops)):
         return NOT_BY_ROWS
-    if second:
-        if options.products != "fused" and result_bytes(product) < LEAST_BYTES_AGAIN:
-            return "its gradients would need it computed again, and it is too small to repay that"
-        outline(second, "; it is computed again for its gradients")
-    if first := first.intersection(graph.nodes):
-        outline(first, "")
+    if len(loops) > 1 and options.products != "fused" and result_bytes(product) < _least_bytes_again(rows, loops):
+        return "it would have to be computed again, and is too small to repay that"
+    for at, members in reversed(list(enumerate(loops))):
+        why = "what needs a total of its rows" if members.isdisjoint(late) else "its gradients"
+        if members := members.intersection(graph.nodes):
+            outline(members, f"; it is computed again for {why}" * (at > 0))
     return None
 
 
@@ -201,6 +208,7 @@ def chunk_wide_products(module: GraphModule, options: Options, trains: bool) -> 
         columns, chunks, partners = example(product).shape[1], _chunks(product, options), _partners(product, wide)
         if partners and not _chunk(module, RowUses(product, columns, partners), chunks, options):
             continue
+        write_by_rows(product)
         rows = RowUses(product, columns)
         if (why := _chunk(module, rows, chunks, options)) and result_bytes(product) >= LEAST_BYTES:
             product.meta[NOTE] = _note(rows, f"not in chunks: {why}")

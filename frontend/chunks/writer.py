@@ -1,13 +1,13 @@
 """Adds nodes to a traced graph, each with its example."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node, map_arg
 
-from braze.frontend.chunks.rows import example, same
+from braze.frontend.chunks.rows import example, reached, same
 from braze.frontend.compat import internals
 
 aten = torch.ops.aten
@@ -36,10 +36,12 @@ class NodeWriter:
     def item(self, node: Node, at: int) -> Node:
         return self.add(operator.getitem, (node, at), {}, node.meta["val"][at])
 
+    def dense(self, x: Node) -> Node:
+        return x if example(x).is_contiguous() else self(aten.clone.default, x, memory_format=torch.contiguous_format)
+
     def reshape(self, x: Node, shape: Sequence[Any]) -> Node:
         """The result is contiguous."""
-        if not example(x).is_contiguous():
-            x = self(aten.clone.default, x, memory_format=torch.contiguous_format)
+        x = self.dense(x)
         sizes = [example(size) if isinstance(size, Node) else size for size in shape]
         return x if same(example(x).shape, sizes) else self(aten.view.default, x, list(shape))
 
@@ -58,6 +60,13 @@ class NodeWriter:
         if (x, dim) not in self._padded:
             self._padded[x, dim] = self(aten.constant_pad_nd.default, x, [0, 0] * (-1 - dim) + [0, zeros])
         return self._padded[x, dim]
+
+
+def erase_unused(nodes: Iterable[Node]) -> None:
+    """Among these, and all that they are computed from."""
+    for node in sorted(reached(nodes, down=False), reverse=True):
+        if not node.users and node.op == "call_function" and not node.is_impure():
+            node.graph.erase_node(node)
 
 
 def hoist(graph: Graph) -> None:

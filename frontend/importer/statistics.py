@@ -5,6 +5,7 @@ new nodes: each has a rule, and its body says what it means.
 """
 
 import operator
+from collections.abc import Iterable
 from typing import Any, cast
 
 import torch
@@ -33,6 +34,11 @@ def log_softmax_from(x: torch.Tensor, peak: torch.Tensor, total: torch.Tensor, d
     return (x - peak - total.log()).to(dtype).contiguous()
 
 
+def log_softmax_gradient_from(grad: torch.Tensor, y: torch.Tensor, total: torch.Tensor) -> torch.Tensor:
+    """`total` is the sum of `grad` along the softmax."""
+    return (grad - y.to(total.dtype).exp() * total).to(grad.dtype).contiguous()
+
+
 def layer_norm_from(x: torch.Tensor, mean: torch.Tensor, rstd: torch.Tensor, weight: Any, bias: Any) -> torch.Tensor:
     return ((x - mean) * rstd * (1 if weight is None else weight) + (0 if bias is None else bias)).to(x.dtype)
 
@@ -49,6 +55,7 @@ def _batch_norm_from(b: Builder, x: Tensor, *channels: Any) -> Tensor:
 RULES[softmax_statistics] = Rule(norms.softmax_statistics)
 RULES[softmax_from] = Rule(lambda b, x, peak, total, _: norms.softmax_from(x, peak, total), cheap=True)
 RULES[log_softmax_from] = Rule(lambda b, x, peak, total, _: norms.log_softmax_from(x, peak, total), cheap=True)
+RULES[log_softmax_gradient_from] = Rule(lambda b, *args: norms.log_softmax_gradient_from(*args))
 RULES[layer_norm_from] = Rule(lambda b, *args: norms.normalize(*args), cheap=True)
 RULES[batch_norm_from] = Rule(_batch_norm_from, cheap=True)
 
@@ -98,8 +105,8 @@ def _split_norm(graph: Graph, node: Node) -> None:
         result.meta.setdefault("original_aten", node.target)
 
 
-def split_statistics(graph: Graph) -> None:
-    for node in list(graph.nodes):
+def split_statistics(graph: Graph, among: Iterable[Node] | None = None) -> None:
+    for node in list(graph.nodes if among is None else among):
         if node.target in _SOFTMAXES:
             _split_softmax(graph, node)
         elif node.target in _NORMS:

@@ -3,6 +3,7 @@
     einsum("btd,vd->btv", x, w)                   is a batch of one matrix, between permutations
     cross_entropy(logits.transpose(1, 2), y)      has its classes in the middle
     scores[arange(len(y)), y]                     may take any row
+    scores.fill_diagonal_(-inf)                   writes to places in memory
 
 This runs on Dynamo's graph, so that autograd derives the plain gradients too.
 """
@@ -23,6 +24,7 @@ from braze.frontend.tracing.dynamo_nodes import example_of, name_of, only_reads,
 _PERMUTATIONS = ("transpose", "permute", "movedim", "swapaxes", "swapdims")
 # With no other tensor, these treat every element alike.
 _UNIFORM = ("float", "double", "to", "contiguous", "clone", "mul", "truediv", "div", "tanh")
+_PRODUCTS = ("matmul", "mm", "einsum", "linear", "cdist")
 
 Respelled = tuple[Callable[..., Tensor], tuple[Any, ...]]
 
@@ -38,6 +40,10 @@ def _cross_entropy_of_rows(logits: Tensor, labels: Tensor, *args: Any, **kwargs:
 
 def one_of_each_row(x: Tensor, columns: Tensor) -> Tensor:
     return x.gather(1, columns.where(columns >= 0, columns + x.shape[1])[:, None]).squeeze(1).clone()
+
+
+def _mask_diagonal(x: Tensor, value: float) -> Tensor:
+    return x.masked_fill_(torch.eye(x.shape[0], x.shape[1], dtype=torch.bool, device=x.device), value)
 
 
 def _example(node: Any) -> Any:
@@ -114,17 +120,32 @@ def _index(node: Node) -> Respelled | None:
     return (one_of_each_row, (source, index[1])) if fits and x.is_floating_point() and x.element_size() > 1 else None
 
 
+def _fill_diagonal(node: Node) -> Respelled | None:
+    """A pass over the whole matrix costs nothing only where it joins the work on a product's result."""
+    source: Any = node.args[0]
+    x = example_of(source)
+    if len(node.args) != 2 or node.kwargs or type(node.args[1]) not in (int, float):
+        return None
+    while name_of(source) in _UNIFORM:
+        source = max(source.all_input_nodes, key=lambda each: getattr(example_of(each), "ndim", -1))
+    fits = internals.is_plain_fake(x) and x.dim() == 2 and x.is_floating_point() and x.element_size() > 1
+    return (_mask_diagonal, node.args) if fits and name_of(source) in _PRODUCTS else None
+
+
 _RULES: dict[Any, Callable[[Node], Respelled | None]] = {
     torch.einsum: _einsum,
     F.cross_entropy: _cross_entropy,
     operator.getitem: _index,
+    "fill_diagonal_": _fill_diagonal,
 }
 
 
 def respell(graph: GraphModule) -> None:
     for module in internals.graph_modules(graph):
-        for node in [node for node in module.graph.nodes if node.op == "call_function" and node.target in _RULES]:
+        for node in [
+            node for node in module.graph.nodes if node.op in ("call_function", "call_method") and node.target in _RULES
+        ]:
             if found := _RULES[node.target](node):
-                node.target, node.args = found
+                node.op, (node.target, node.args) = "call_function", found
                 internals.mark_cacheable(node)
                 module.recompile()

@@ -19,6 +19,8 @@ MOST_SHALLOW, LEAST_GROWTH = 256, 2
 MOST_DEPTH, MOST_DEPTH_ON_LANES = 64, 16
 # An elementwise op spreads its operands if its result has this many times their elements.
 LEAST_SPREAD = 8
+# A view with this small a share of a result, such as its diagonal or one column, is cheap to compute by itself.
+LEAST_LINES = 64
 # What a call of the library takes besides its launch, and the share of the memory's bandwidth that it reaches.
 LIBRARY_US, LIBRARY_BANDWIDTH = 1.0, 0.9
 # A GPU's library pads a matrix to these rows, columns and depth, and a processor takes this long over each.
@@ -102,14 +104,18 @@ class Region(NamedTuple):
 def _region(module: Module, source: Op, users: Mapping[Value, list[Op]]) -> Region | None:
     """None if any of it must be stored."""
     size, found, sinks = elements(module, source.result), [source.result], []
-    values = {source.result}
+    values, lines, scores = {source.result}, set[Value](), is_scores(source)
     for value in found:
         for op in users[value]:
             name = op.name.removeprefix("braze.")
-            shrinks = name in ("reduce", "contract", "gather") and elements(module, op.result) * LEAST_GROWTH <= size
+            if name == "view" and not scores and (value in lines or elements(module, op.result) * LEAST_LINES <= size):
+                lines.add(op.result)
+            copies = name == "view" and "offset" not in op.attrs and op.result in lines
+            takes = name in ("reduce", "contract", "gather") or copies or (name in ELEMENTWISE and value in lines)
+            shrinks = takes and elements(module, op.result) * LEAST_GROWTH <= size
             # The gradient of a bias that is gathered for each query.
             scatters = name == "scatter" and value is op.operands[1] and elements(module, op.result) < size
-            if shrinks or (is_scores(source) and (name == "contract" or scatters)):
+            if shrinks or (scores and (name == "contract" or scatters)):
                 sinks.append(op)
             elif name not in ELEMENTWISE and name not in ("view", "insert"):
                 return None
@@ -170,7 +176,9 @@ def unstored(module: Module) -> dict[Op, Region]:
     users, found = users_of(module), {}
     for op in products:
         shallow = _grows(module, op, LEAST_GROWTH) and Shape.of(module, op).depth <= MOST_SHALLOW
-        region = _region(module, op, users) if shallow or is_scores(op) or is_unrounded(op) else None
+        # A batch is left unrounded so that a sum over it, such as over heads that share their keys, can join it.
+        summed = is_unrounded(op) and Shape.of(module, op).batch > 1
+        region = _region(module, op, users) if shallow or is_scores(op) or summed else None
         if region and (is_scores(op) or not _meets_itself(module, op, region)):
             found[op] = region
     taken = {value for region in found.values() for value in region.values}
@@ -181,6 +189,13 @@ def unstored(module: Module) -> dict[Op, Region]:
             found[op] = region
             taken |= region.values
     return found
+
+
+def sums_beside_products(module: Module, region: Region) -> list[Value]:
+    """Those that a product's sweep can take on its way: of everything, or along its depth, as a norm's gradient is."""
+    shapes = [Shape.of(module, sink) for sink in region.sinks if sink.name == CONTRACT]
+    kept = {count for shape in shapes for count in (1, shape.batch * max(shape.rows, shape.columns))}
+    return [op.result for op in region.sinks if op.attrs.get("kind") == "sum" and elements(module, op.result) in kept]
 
 
 def stored_us(module: Module, regions: Mapping[Op, Region]) -> float:

@@ -16,7 +16,17 @@ from braze.dialects.ops.tensor import CALL, CONTRACT
 from braze.dialects.target import Gpu
 from braze.dialects.types import TensorType, type_symbols
 from braze.passes.fusion.inline import Inliner
-from braze.passes.fusion.products import MOST_SHALLOW, Region, Shape, elements, library_us, note, stored_us, unstored
+from braze.passes.fusion.products import (
+    MOST_SHALLOW,
+    Region,
+    Shape,
+    elements,
+    library_us,
+    note,
+    stored_us,
+    sums_beside_products,
+    unstored,
+)
 from braze.passes.fusion.storage import COMPUTED, Storage, base_of, is_alias, is_computed, is_tiny
 from braze.passes.nest.kernel import Kernel, add_kernel
 from braze.passes.schedule.estimate import kernel_us
@@ -161,6 +171,7 @@ class Program:
         its row's maximum, will merge into that one's kernel.
         """
         absorbed = {value for step in computing for value in step.operands if value.type == step.results[0].type}
+        absorbed.update(value for region in regions.values() for value in sums_beside_products(self.module, region))
         groups: dict[frozenset[Op], list[Step]] = {}
         for step, products in computing.items():
             linked = [group for group in groups if group & products]

@@ -29,6 +29,10 @@ def log_softmax_from(x: Tensor, peak: Tensor, total: Tensor) -> Tensor:
     return x - peak - total.apply("log")
 
 
+def log_softmax_gradient_from(grad: Tensor, y: Tensor, total: Tensor) -> Tensor:
+    return multiply_add(quick_exp(y), -total, grad)
+
+
 @rule("_softmax")
 def _softmax(b: Builder, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
     return softmax_from(x, *softmax_statistics(b, x, dim))
@@ -54,7 +58,7 @@ def _softmax_backward(b: Builder, grad: Tensor, y: Tensor, dim: int, dtype: Any)
 @rule("_log_softmax_backward_data")
 def _log_softmax_backward(b: Builder, grad: Tensor, y: Tensor, dim: int, dtype: Any) -> Tensor:
     total = b.known_sums.get((grad.value, grad.dim(dim))) or b.reduce("sum", grad, chosen_dims(y, dim))
-    return multiply_add(quick_exp(y), -total, grad)
+    return log_softmax_gradient_from(grad, y, total)
 
 
 def _affine(x: Tensor, weight: Maybe, bias: Maybe) -> Tensor:

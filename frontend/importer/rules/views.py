@@ -308,7 +308,18 @@ def _into_zeros(scatter: Callable[..., Tensor], b: Builder, grad: Tensor, shape:
 
 rule("slice_backward")(functools.partial(_into_zeros, _slice_scatter))
 rule("select_backward")(functools.partial(_into_zeros, _select_scatter))
-rule("diagonal_backward")(functools.partial(_into_zeros, _diagonal_scatter))
+
+
+@rule("diagonal_backward")
+def _diagonal_backward(b: Builder, grad: Tensor, shape: Any, offset: Size, dim1: int, dim2: int) -> Tensor:
+    """A choice for each element, which fuses with its users where a scatter would be stored."""
+    if 0 in grad.shape or not isinstance(offset, int):
+        return _into_zeros(_diagonal_scatter, b, grad, shape, offset, dim1, dim2)
+    d, dims = coordinates(len(shape)), (dim1 % len(shape), dim2 % len(shape))
+    row, column = (d[dim] for dim in dims)
+    along = expr.minimum(row if offset >= 0 else column, grad.shape[-1] - 1)
+    spread = b.view(grad, b.out.shape, [*(at for dim, at in enumerate(d) if dim not in dims), along])
+    return b.iota(b.out.shape, column - row).eq(offset).where(spread, 0)
 
 
 @rule("cat.default")

@@ -5,42 +5,17 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
+from chunked import LOOP, ONCE, TWICE, compiled, loops, results
 
 import braze
 from braze.frontend.chunks import wide_products
 from braze.frontend.fx import chunk_loop
-
-LOOP = "run_in_chunks"
 
 
 def inputs(device, rows=(13,), columns=43, depth=12, dtype=torch.float32):
     x, w, bias = (torch.randn(shape, device=device) for shape in [(*rows, depth), (columns, depth), (columns,)])
     leaves = [each.to(dtype).requires_grad_() for each in (x, w / depth**0.5, bias)]
     return *leaves, torch.randint(columns, rows, device=device)
-
-
-def results(f, args, scale=0.7):
-    out = f(*args)
-    if isinstance(out, tuple) or not out.requires_grad:
-        return [out]
-    leaves = [x for x in args if x.requires_grad]
-    upstream = torch.linspace(scale, 2, out.numel(), device=out.device).view(out.shape).to(out.dtype)
-    return [out, *(grad for grad in torch.autograd.grad(out, leaves, upstream, allow_unused=True) if grad is not None)]
-
-
-def compiled(f, dynamic=False, **options):
-    torch.compiler.reset()
-    return torch.compile(f, backend="braze", fullgraph=True, dynamic=dynamic, options={"products": "fused", **options})
-
-
-def loops(f, *calls, **options):
-    """The kinds of the graphs that have a loop. Each call must match eager."""
-    run = compiled(f, **options)
-    with braze.explain() as report:
-        for args in calls:
-            torch.testing.assert_close(results(run, args), results(f, args), rtol=1e-4, atol=2e-5, equal_nan=True)
-    assert not any(graph.fallbacks for graph in report.graphs)
-    return [graph.kind for graph in report.graphs if LOOP in graph.library_calls]
 
 
 def plain(x, w, bias, labels):
@@ -137,12 +112,17 @@ def many_labels(x, w, bias, labels):
     return F.binary_cross_entropy_with_logits(logits, torch.full_like(logits, 0.1).scatter(-1, labels[..., None], 1))
 
 
+def after_a_positive(x, w, bias, labels):
+    x = x.flatten(0, 1)
+    logits = torch.cat([(x * w[0]).sum(1, keepdim=True), x @ w.T], 1) / 0.7
+    return F.cross_entropy(logits, labels.flatten())
+
+
 def pairs(x, w, bias, labels):
     logits = x.flatten(0, 1) @ w.T * bias[0]
     return -F.logsigmoid((2 * torch.eye(*logits.shape, device=x.device) - 1) * logits).mean()
 
 
-ONCE, TWICE = ["forward"], ["forward", "backward"]
 sweep = pytest.mark.sweep
 
 
@@ -158,10 +138,11 @@ sweep = pytest.mark.sweep
         pytest.param(shifted_log_probabilities, TWICE, marks=sweep),
         (clipped_gradient, TWICE),
         pytest.param(best_columns, TWICE, marks=sweep),
-        pytest.param(returned_logits, [], marks=sweep),
-        pytest.param(over_columns, [], marks=sweep),
-        (centred_by_all_rows, []),
+        (returned_logits, []),
+        pytest.param(over_columns, TWICE, marks=sweep),
+        pytest.param(centred_by_all_rows, TWICE, marks=sweep),
         (distilled, ONCE),
+        pytest.param(after_a_positive, ONCE, marks=sweep),
         *(pytest.param(f, ONCE, marks=sweep) for f in (classes_in_the_middle, by_hand, many_labels, pairs)),
     ],
 )

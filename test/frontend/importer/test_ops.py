@@ -133,6 +133,13 @@ def test_moving_elements_and_their_gradients(device):
     check(f, rounded(2, 4, 6, device=device), grad=True, strict=True)
 
 
+def test_gradients_of_diagonals(device):
+    def f(x):
+        return [x.diagonal(*where) * 2 for where in [(0, 1, 2), (-1, 2, 0), (3, -2, -1), (-2, 1, 2), (9, 0, 1)]]
+
+    check(f, rounded(2, 4, 6, device=device), grad=True, strict=True)
+
+
 def test_writes_through_views(device):
     def f(x, y):
         z = x.clone()

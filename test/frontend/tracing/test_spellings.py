@@ -38,6 +38,8 @@ def shallow_under_autocast(x, w, y):
 
 
 RESPELLED = {
+    "filled": lambda x, w, y: (x[0, :3] @ w / 2).fill_diagonal_(-9),
+    "filled_tall": lambda x, w, y: F.linear(x.flatten(0, 1), w).fill_diagonal_(0.5),
     "weights": lambda x, w, y: torch.einsum("btd, vd -> btv", x, w),
     "matrix": lambda x, w, y: torch.einsum("...d,dv->...v", x.mT, w),
     "classes": lambda x, w, y: F.cross_entropy(x.permute(0, 2, 1).double() * 2, y, reduction="none"),
@@ -45,6 +47,9 @@ RESPELLED = {
     "picked": lambda x, w, y: x[0][torch.arange(4), y[0] - 2],
 }
 KEPT = {
+    "wrapped": lambda x, w, y: (x.flatten(0, 1) @ w).fill_diagonal_(0, True),
+    "filled_cube": lambda x, w, y: (x @ w).fill_diagonal_(0),
+    "filled_copy": lambda x, w, y: w.clone().fill_diagonal_(0),
     "hidden": picked_and_hidden,
     "without_gradients": turned_without_gradients,
     "shallow": shallow_under_autocast,

@@ -151,6 +151,27 @@ def test_only_the_result_is_stored(make, device):
     assert set(who(graph)) == {"generated"}
 
 
+def without_itself(a, b):
+    return (a @ b.T).fill_diagonal_(-9).float().logsumexp(1)
+
+
+def after_a_positive(a, b):
+    return torch.cat([(a * b).sum(1, keepdim=True), a @ b.T], 1).float().log_softmax(1)[:, 0] * 2
+
+
+def below_the_diagonal(a, b):
+    scores = (a @ b.T).float()
+    return (scores - scores.diag()[:, None]).sigmoid().sum(1)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("loss", [without_itself, after_a_positive, below_the_diagonal])
+def test_a_diagonal_or_one_more_column_stores_no_scores(loss, device):
+    args = [x / 4 for x in whole((384, 16), (384, 16), device=device)]
+    report = check(loss, *args, grad=True, products="fused", rtol=0.02, atol=0.1)
+    assert all(not graph.library_calls and graph.peak_bytes < 384 * 384 for graph in report.graphs)
+
+
 @pytest.mark.parametrize(
     ("shapes", "products"), [(((300, 400), (400, 300)), "auto"), (((500, 3, 3), (500, 3, 3)), "library")]
 )
