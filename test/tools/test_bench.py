@@ -14,7 +14,7 @@ from braze.tools.bench.work import Work, in_float64, make_step, workloads_of
 
 BACKENDS = ["eager", "inductor", "inductor:reduce-overhead", "braze"]
 COUNTS = {"cpu": 25, "kernels": 25, "launch": 4, "layouts": 7, "shapes": 168}
-COUNTS |= {"attention": 10, "decode": 10, "products": 10, "product-shapes": 90}
+COUNTS |= {"attention": 10, "decode": 10, "products": 10, "product-shapes": 90, "product-variants": 4}
 
 
 def rows(*times, **details):

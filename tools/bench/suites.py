@@ -68,6 +68,12 @@ SUITES = {
         module="product_shapes",
         backends=("braze:products=library", "braze"),
     ),
+    "product-variants": Suite(
+        "device time and peak memory of more formats of weights, and more losses",
+        "device_us",
+        module="product_variants",
+        backends=("inductor", "braze"),
+    ),
     "products": Suite(
         "device time and peak memory of matrix products and the work round them", "device_us", exact=True
     ),

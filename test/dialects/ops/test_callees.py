@@ -18,7 +18,10 @@ from braze.dialects.ops.callees import Callee, callee
         ("aten.linalg_eigh.default", "may_wait"),
         ("aten.mm.default", "is_library is_product takes_out"),
         ("aten.mm.dtype", "is_library is_product"),
-        ("aten._scaled_dot_product_cudnn_attention_backward.default", "is_library is_attention is_gradient"),
+        (
+            "aten._scaled_dot_product_cudnn_attention_backward.default",
+            "is_library is_attention is_gradient takes_buffers seeds_on_device",
+        ),
         ("prims.empty_strided.default", "is_foreign is_unspecified"),
         ("mine.attention.default", "is_foreign"),
     ],

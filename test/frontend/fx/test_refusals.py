@@ -21,8 +21,8 @@ def nothing_asked_yet(monkeypatch):
 
 @pytest.fixture
 def trials(monkeypatch):
-    made, error = [], refusals._Call.error
-    monkeypatch.setattr(refusals._Call, "error", lambda call: made.append(call) or error(call))
+    made, run = [], refusals._Call.run
+    monkeypatch.setattr(refusals._Call, "run", lambda call: made.append(call) or run(call))
     return made
 
 
