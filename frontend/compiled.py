@@ -271,10 +271,18 @@ class CompiledGraph(OutputCode):
             raise BypassAOTAutogradCache(f"the graph needs objects of this process: {', '.join(self._objects)}")
         if isinstance(graph := self._graph, GraphModule):
             # What tracing noted on the module does not pickle.
-            self._graph = pickle.dumps(GraphModule(graph, copy.deepcopy(graph.graph)))
+            with internals.unset_fake_temporarily():
+                self._graph = pickle.dumps(GraphModule(graph, copy.deepcopy(graph.graph)))
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_runs": {}, "_executors": {}, "_reports": (), "_compile": None}
+        # torch pickles an entry while it traces, and a tensor's way to and from a GPU is made of ops.
+        with internals.unset_fake_temporarily():
+            constants = pickle.dumps(self._constants)
+        return vars(self) | {"_runs": {}, "_executors": {}, "_reports": (), "_compile": None, "_constants": constants}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        with internals.unset_fake_temporarily():
+            vars(self).update(state, _constants=pickle.loads(state["_constants"]))
 
     def __deepcopy__(self, _: object) -> "CompiledGraph":
         """torch copies an entry that it loads, to keep it as it was. Loading changes nothing here."""

@@ -72,6 +72,8 @@ class StandIn:
         self.stream, self.capturing, self.failure = 7, False, OK
         self.images, self.homes, self.capture = [], [], None
         self.allocator, self.caching = "native", True
+        # The most programs of a cooperative launch.
+        self.room = 1 << 20
         # With `recycles`, a freed block serves the next request of its size, as in torch's allocator on a GPU.
         self.recycles, self.blocks = False, []
 
@@ -135,7 +137,11 @@ class StandIn:
             return (cuda.CUresult.CUDA_ERROR_INVALID_CONTEXT,)
         assert (config.gridDimY, config.gridDimZ, config.blockDimY, config.blockDimZ, extra) == (1, 1, 1, 1, 0)
         kernel, run = self.unpack(function, config.gridDimX, config.blockDimX, parameters)
-        assert config.numAttrs == ("griddepcontrol.wait" in kernel.ptx)
+        assert config.numAttrs == ("griddepcontrol.wait" in kernel.ptx or kernel.is_cooperative)
+        if kernel.is_cooperative:
+            assert config.attrs[0].id == cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
+            if config.gridDimX > self.room:
+                return (cuda.CUresult.CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE,)
         if self.capture:
             self.capture.nodes.append(run)
         else:

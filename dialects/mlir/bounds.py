@@ -105,7 +105,7 @@ def _kernel_claims(kernel: Function) -> Iterator[Claim]:
 def _body_claims(ops: list[Op], extents: Extents, around: tuple[Size, ...]) -> Iterator[Claim]:
     """Lowered code is Triton's or LLVM's, and is not looked into."""
     for op in ops:
-        if op.name in ("loop.load", "loop.store", "loop.arrive"):
+        if op.name in ("loop.load", "loop.store", "loop.arrive", "loop.meet"):
             checks = [value.op for value in op.operands if value.op and value.op.name == "loop.check"]
             # A value that is stored may be a check too, and then says nothing of the address.
             named = expr.symbols(op.attrs["index"]).union(*map(expr.symbols, op.attrs.get("mask", ())))

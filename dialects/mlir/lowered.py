@@ -19,6 +19,16 @@ PREFETCH = (
     "{ .reg .pred p; .reg .u32 t; mov.u32 t, %tid.x; setp.lt.u32 p, t, $3; "
     "@p cp.async.bulk.prefetch.L2.global [$1], $2; }"
 )
+# Of a counter, the size of a team, and twice that less 1. Each program counts itself in, waits for the others, and
+# counts itself out. The last step brings the counter round to 0. Only a cooperative launch may run this.
+MEETS = "red.release.gpu.global.inc.u32"
+MEET = (
+    "{ .reg .pred p; .reg .u32 t; mov.u32 t, %tid.x; setp.ne.u32 p, t, 0; @p bra MET; "
+    f"{MEETS} [$1], $3; AGAIN: ld.acquire.gpu.global.u32 t, [$1]; setp.lt.u32 p, t, $2; @p bra AGAIN; "
+    "red.relaxed.gpu.global.inc.u32 [$1], $3; MET: }"
+)
+# Such a kernel is held to so many registers that each processor has room for this many of its threads.
+MEETING_THREADS, MEETING_REGISTERS = 1024, 64
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from braze.dialects.types import DType, TensorType, type_symbols
 RESERVED = re.compile(rf"[dijv]\d+(_\w+)?|{PROGRAM}")
 
 _SCALAR_OPS = {"braze.constant", *(f"braze.{name}" for name in ELEMENTWISE)}
-_SCHEDULED_OPS = {"loop.barrier", "loop.arrive", "scf.for", "scf.if", "scf.yield"}
+_SCHEDULED_OPS = {"loop.barrier", "loop.arrive", "loop.meet", "scf.for", "scf.if", "scf.yield"}
 _KERNEL_FRAME = {"loop.output", "loop.scratch", "loop.stage", "loop.grid", "func.return"}
 
 

@@ -258,6 +258,7 @@ def _scratch(op: Op) -> None:
     planner=optional(STRING).means("who offered the plan"),
     peel=optional(INT),
     copies=FLAG,
+    teams=FLAG,
     cores=optional(at_least(1)),
     neighbours=optional(INT),
     blocks=optional(dict_of(STRING)),
@@ -272,7 +273,8 @@ def _stage(op: Op) -> None:
     do the first trips of a GPU's loop that only stores. With `pipeline`, that many of its trips load at once. A CPU's
     loops also have `trips`, `levels`, `cached` and `chained`. `peel` walks rows from their first address that is a
     multiple of it, `copies` allows copies of operands, and `neighbours` counts the stages that share the device. With
-    `cores`, products run on tensor cores, and every loop has that pipeline.
+    `cores`, products run on tensor cores, and every loop has that pipeline. With `teams`, the programs along the
+    reduced axes meet to finish each reduction, and the stage is never cut.
 
     Once it is cut, `blocks` maps each axis of its partial results to the axis whose programs that counts. One that
     `finishes` is run by the last program to arrive of the stage before it.
@@ -305,9 +307,20 @@ def _barrier(op: Op) -> None:
     """Orders the program's earlier accesses before its later ones."""
 
 
+def _has_counters(op: Op) -> bool:
+    return isinstance(counters := op.operands[0].type, TensorType) and counters.dtype is DType.I32
+
+
 @define("loop.arrive", "counters", index=SIZE, count=SIZE)
 def _arrive(op: Op) -> None:
     """True in the last of `count` programs to get here. That one sees the others' stores, and resets the counter."""
-    counters = op.operands[0].type
-    typed = isinstance(counters, TensorType) and counters.dtype is DType.I32 and op.result.type is DType.BOOL
-    require(op, typed, "takes a tensor of i32 and returns an i1")
+    require(op, _has_counters(op) and op.result.type is DType.BOOL, "takes a tensor of i32 and returns an i1")
+
+
+@define("loop.meet", "counters", "", index=SIZE, count=at_least(2))
+def _meet(op: Op) -> None:
+    """Waits until `count` programs have got here. Each then sees the others' stores, and the counter is reset.
+
+    Its launch is cooperative: all of its programs are on the device at once, or it is refused.
+    """
+    require(op, _has_counters(op), "takes a tensor of i32")

@@ -8,7 +8,7 @@ from braze.dialects.ops.elementwise import BRANCHING, ELEMENTWISE
 from braze.dialects.target import Cpu
 from braze.passes.nest.listing import blockwise, listed_axes
 from braze.passes.nest.nest import Node, reachable
-from braze.passes.schedule.cores import is_full_f32, is_tf32, on_cores, operand_dtype, second_operand
+from braze.passes.schedule.cores import Roles, is_full_f32, is_product, is_tf32, on_cores, operand_dtype, second_operand
 from braze.passes.schedule.part import Access
 from braze.passes.schedule.plan import elements
 from braze.passes.schedule.ranges import computed
@@ -28,6 +28,11 @@ MOST_CARRIED, SPILLED = 160, 10
 THROUGH_SHARED, FROM_TABLE = 8, 120
 # The few warps of one program with tensor cores leave most of a processor's other units waiting.
 LONE_PROGRAM = 4
+# Teams take this many times as long as programs that wait for nothing, and so much longer for their first meeting.
+TEAMS, MEETING_US = 1.2, 1.0
+# A multiply-add of two matrices on lanes, if several of its axes have lanes or a side is no longer than this. Its
+# operands are then loaded and exchanged again and again.
+LANE_PRODUCT, MOST_NARROW = 5, 128
 # To the compiler, an op with branches is like this many others.
 BRANCHING_OPS = 32
 # Partial results may take this much memory, or half as much as the operands.
@@ -126,13 +131,19 @@ class _Estimate:
         apart = any(self.strides[load].get(axis, 0) > 1 for axis in own) and len(own) == 1
         return apart and self._repeats(load) > 1 and any(own < space & self.lanes for space in self.part.spaces)
 
+    def _is_scattered(self, node: Node) -> bool:
+        if not (is_product(node) and all(Roles.of(node))) or isinstance(self.part.situation.target, Cpu):
+            return False
+        narrow = min(map(self.part.size, Roles.of(node)[1:])) <= MOST_NARROW
+        return narrow or len(node.free.union(node.axes) & self.lanes) > 1
+
     def _cores_us(self) -> float:
         """For one program, if it had the device to itself. A narrow tile waits for its operands."""
         total = 0.0
         for node, tiles in self.products.items():
             rows, columns = (self.tilings[axis].tile for axis in (tiles.rows, tiles.columns))
-            # Scores in full f32 have small tiles on purpose.
-            filled = 1 if self.part.ordered else min(1, rows / 64) * min(1, columns / 64)
+            # Scores in full f32 have small tiles on purpose, and without tensor cores few columns cost nothing.
+            filled = 1 if self.part.ordered else min(1, rows / 64) * (1 if is_full_f32(node) else min(1, columns / 64))
             share = (F32_SHARE if is_full_f32(node) else CORE_SHARE) * filled
             rate = self.part.situation.target.product_rate(operand_dtype(node), is_tf32(node))
             total += self._elements(node) * self._repeats(node) / (rate * share)
@@ -162,7 +173,7 @@ class _Estimate:
         threads = self.stage.plan.warps * target.warp_size
         work, echoes = 0, self._echoes() | self._stalls()
         for node in (node for node in part.nodes if node in self.computed and node not in self.on_cores):
-            cost = instructions_of(node.op, otherwise=2)
+            cost = LANE_PRODUCT if self._is_scattered(node) else instructions_of(node.op, otherwise=2)
             work += cost * self._elements(node, threads) * self._repeats(node) * echoes.get(node, 1)
             if node.op == "reduce" and any(self.tilings[axis].tile > 1 for axis in node.axes):
                 inner = math.prod(self.trips[axis] for axis in node.axes if self.tilings[axis].loop and not plan.cores)
@@ -192,6 +203,8 @@ class _Estimate:
         if self.products and trips == 1:
             # With no loop to load ahead in, tensor cores wait for their operands.
             own = max(own, max(times[:2]) + times[2])
+        if plan.teams:
+            own = own * TEAMS + MEETING_US
         if self.stage.finish:
             rows = self.programs // math.prod(part.nest.hint(part.nest.axes[block]) for block in self.stage.blocks)
             own += _Estimate(self.stage.finish, max(rows, 1)).us()

@@ -70,4 +70,5 @@ def shares_launch(kernel: Kernel, target: Target) -> bool:
     """Whether the kernel is one launch of ordinary programs, which others can run beside."""
     launches = _typical(kernel, target)
     scans = any(node.op == "scan" for node in kernel.nest.nodes())
-    return not scans and len(launches) == 1 and all(stage.plan.warps <= MOST_SHARED_WARPS for stage in launches[0])
+    ordinary = (stage.plan.warps <= MOST_SHARED_WARPS and not stage.plan.teams for stage in launches[0])
+    return not scans and len(launches) == 1 and all(ordinary)

@@ -62,6 +62,8 @@ class Plan:
 
     With `cores`, products run on tensor cores, and that many trips of a loop load at once. A tile is then too large
     for each lane to have accumulators, so every trip reduces its lanes.
+
+    With `teams`, the programs along the reduced axes wait for each other's partial results.
     """
 
     tilings: tuple[tuple[str, Tiling], ...]
@@ -69,6 +71,7 @@ class Plan:
     peel: int = 0
     copies: bool = False
     cores: int = 0
+    teams: bool = False
     # Who offered it.
     planner: str = ""
 

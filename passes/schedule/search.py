@@ -4,6 +4,7 @@ from braze.dialects.target import Cpu
 from braze.passes.schedule import cpu, gpu
 from braze.passes.schedule.cost import launches_us
 from braze.passes.schedule.fixed import plan_fixed
+from braze.passes.schedule.gpu.teams import plan_teams
 from braze.passes.schedule.part import Part
 from braze.passes.schedule.rewrites.copies import copy_operands
 from braze.passes.schedule.rewrites.corrections import add_corrections
@@ -12,7 +13,7 @@ from braze.passes.schedule.rewrites.pieces import pieces
 from braze.passes.schedule.rewrites.scan import split_scans
 from braze.passes.schedule.rewrites.split import split_reductions
 from braze.passes.schedule.rewrites.states import with_states
-from braze.passes.schedule.stage import Draft, Stage, Stages, in_launches
+from braze.passes.schedule.stage import MOST_ROUNDS, Draft, Stage, Stages, in_launches
 
 REWRITES = (copy_operands, add_corrections, split_scans, split_reductions, finish_by_last_arrival)
 
@@ -21,6 +22,9 @@ def _chosen(part: Part, rounds: int) -> Stage:
     situation = part.situation
     fixed = plan_fixed(part)
     plans = [fixed] if fixed else (cpu if isinstance(situation.target, Cpu) else gpu).offers(part, rounds > 0)
+    # A launch of teams may be refused, and nothing of its kernel must have run by then.
+    if rounds == MOST_ROUNDS and situation.neighbours == 1:
+        plans += filter(None, [plan_teams(part)])
     spelled = with_states(part)
     candidates = [Stage(spelled, plan, rounds) for plan in plans]
     if len(candidates) > 1:

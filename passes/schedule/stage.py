@@ -50,7 +50,8 @@ class Stage:
     @property
     def uncut(self) -> list[str]:
         """The reduced axes that the plan spreads over programs, while no rewrite has made these meet."""
-        spread = (axis for axis, tiling in self.plan.tilings if axis in self.part.bound and not self.blocks)
+        settled = self.blocks or self.plan.teams
+        spread = (axis for axis, tiling in self.plan.tilings if axis in self.part.bound and not settled)
         return [axis for axis in spread if dict(self.plan.tilings)[axis].program_count(self.nest.axes[axis]) != 1]
 
     def part_of(self, stores: list[Node]) -> Part:

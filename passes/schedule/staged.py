@@ -11,6 +11,7 @@ from braze.passes.nest.kernel import Kernel, read_body, read_frame, with_axes, w
 from braze.passes.nest.nest import Nest, reachable
 from braze.passes.schedule.cores import on_cores
 from braze.passes.schedule.cpu.planner import Loop
+from braze.passes.schedule.gpu.teams import are_teams
 from braze.passes.schedule.gpu.walks import can_peel
 from braze.passes.schedule.part import Part
 from braze.passes.schedule.plan import Constraints, Plan, Tiling
@@ -37,7 +38,8 @@ def _stage_ops(stage: Stage | Draft, buffers: dict[Value, Value], finishes: bool
         plan = stage.plan
         attrs |= {"tilings": tuple(_tiling_attrs(*pair) for pair in plan.tilings), "warps": plan.warps}
         others = {"planner": plan.planner, "peel": plan.peel, "copies": plan.copies, "blocks": dict(stage.blocks)}
-        others |= {"cores": plan.cores, "finishes": finishes, "neighbours": stage.part.situation.neighbours}
+        others |= {"cores": plan.cores, "teams": plan.teams, "finishes": finishes}
+        others |= {"neighbours": stage.part.situation.neighbours}
         attrs |= {name: value for name, value in others.items() if value}
     yield Op("loop.stage", [], [], attrs, nodes[-1].loc, [Block([], write_body(nodes, buffers))])
     if isinstance(stage, Stage) and stage.finish:
@@ -75,6 +77,9 @@ def _require_sound(op: Op, stage: Stage) -> None:
     alone = len(part.accumulations) == len(stage.uncut) == 1
     require(op, alone or part.scanned.isdisjoint(stage.uncut), "can spread a scan over programs only if it is alone")
     require(op, not stage.plan.peel or (can_peel(part, tilings) and not stage.plan.cores), "cannot peel these rows")
+    if stage.plan.teams:
+        plain = not (stage.blocks or stage.plan.cores or stage.plan.peel)
+        require(op, plain and are_teams(part, tilings, stage.plan.warps), "cannot share its rows among such teams")
     require(op, not (stage.plan.cores and isinstance(part.situation.target, Cpu)), "has no tensor cores on a CPU")
 
 
@@ -84,7 +89,8 @@ def _read_stage(op: Op, nest: Nest, names: Mapping[str, Any], situation: Situati
         return Draft(nest, stores, situation, attrs["rounds"])
     on_cpu = isinstance(situation.target, Cpu)
     tilings = tuple((str(names[own["axis"]]), _read_tiling(own, on_cpu)) for own in attrs["tilings"])
-    plan = Plan(tilings, **{key: attrs[key] for key in ("warps", "peel", "copies", "cores", "planner") if key in attrs})
+    fields = (field.name for field in dataclasses.fields(Plan) if field.name != "tilings")
+    plan = Plan(tilings, **{key: attrs[key] for key in fields if key in attrs})
     part = Part(nest, stores, dataclasses.replace(situation, neighbours=attrs.get("neighbours", 1)))
     blocks = {str(names[block]): str(names[axis]) for block, axis in attrs.get("blocks", {}).items()}
     stage = Stage(part, plan, attrs["rounds"], blocks)

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from braze.dialects.mlir.lowered import MEETING_REGISTERS, MEETS
 from braze.dialects.target import Gpu
 from braze.runtime.compat import descriptors, mirror, versions
 
@@ -132,6 +133,7 @@ def compile_ttir(ttir: str, warps: int, capability: int) -> Binary:
     target = triton.backends.compiler.GPUTarget("cuda", capability, 32)
     # Triton's default is what the variable held when Triton was imported.
     options = {"num_warps": warps, "ptx_options": triton.knobs.nvidia.ptxas_options, **OPTIONS}
+    options |= {"maxnreg": MEETING_REGISTERS} if MEETS in ttir else {}
     with tempfile.TemporaryDirectory(prefix="braze-") as folder:
         path = Path(folder) / "kernel.ttir"
         path.write_text(mirror.mirrored(ttir) if _installed()[1].startswith("3.6.") else ttir, encoding="utf-8")

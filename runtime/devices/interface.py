@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+from braze.dialects.mlir.lowered import MEETS
 from braze.dialects.types import DType
 from braze.runtime.compat.triton_adapter import Binary
 
@@ -33,6 +34,10 @@ class CompiledKernel:
     def ptx(self) -> str | None:
         return None if self.compilation is None else self.binary.ptx
 
+    @functools.cached_property
+    def is_cooperative(self) -> bool:
+        return MEETS in self.ttir
+
 
 class Call(NamedTuple):
     """One call of a kernel, with every size worked out."""
@@ -45,6 +50,10 @@ class Call(NamedTuple):
     # The bytes of each, and whether it must be zeros.
     scratch: tuple[tuple[int, bool], ...]
     symbols: tuple[tuple[int, DType], ...]
+
+
+class NoRoom(RuntimeError):
+    """The device, or the caller's share of it, cannot hold all the programs of a cooperative launch. None has run."""
 
 
 class Fit(NamedTuple):

@@ -25,7 +25,7 @@ from braze.runtime.cache.disk import Cache
 from braze.runtime.cache.pass_results import Memo
 from braze.runtime.compat.triton_adapter import Binary
 from braze.runtime.devices.cpu import Processor, host_target
-from braze.runtime.devices.interface import Call, CompiledKernel, Device, Fit, Launcher
+from braze.runtime.devices.interface import Call, CompiledKernel, Device, Fit, Launcher, NoRoom
 from braze.runtime.devices.simulator.launcher import Simulator
 from braze.runtime.kernels import autotune, binaries, floors, timing
 from braze.runtime.kernels.choices import Choice, Choices
@@ -235,18 +235,38 @@ class KernelBank:
             self._alternatives[use].add(sizes, _asked(found), variants)
         return variants
 
+    def _plain_launcher(self, use: Use, sizes: Sizes, call: Call) -> Launcher:
+        """Where a green context leaves no room for a cooperative launch, a schedule without one takes its place."""
+        device = self._device(use[0])
+        launch = device.launcher(call)
+        if not any(kernel.is_cooperative for kernel, _ in call.launches) or is_scheduled(self._module.kernels[use[0]]):
+            return launch
+
+        def either(*operands: int | float) -> None:
+            nonlocal launch
+            try:
+                launch(*operands)
+            except NoRoom:
+                with forks.this.thread, self._lock:
+                    apart = self._plan([use], sizes, Constraints(shrink=1))[use].call(sizes)
+                    self._adopt([apart])
+                launch = device.launcher(apart)
+                launch(*operands)
+
+        return either
+
     def _launcher(self, use: Use, sizes: Sizes, call: Call, wishes: Wishes) -> Launcher:
         name = use[0]
         device = self._device(name)
         watched = self._options.autotune or self._timings is not None
         if not (watched and call.launches and isinstance(device, floors.Timer)):
-            return device.launcher(call)
+            return self._plain_launcher(use, sizes, call)
 
         def adopt(winner: Call) -> Launcher:
             with forks.this.thread, self._lock:
                 self._adopt([winner])
             if self._timings is None or name in self._timings:
-                return device.launcher(winner)
+                return self._plain_launcher(use, sizes, winner)
             load = floors.kernel_load(self._module, name, sizes)
             return timing.launcher(device, winner, load, functools.partial(self._timings.__setitem__, name))
 

@@ -11,7 +11,6 @@ from braze.dialects.graph import Op, Value, walk
 from braze.dialects.mlir.lowered import ALIGNMENT, PREFETCH, START_NEXT, WAIT
 from braze.dialects.ops.loop import PROGRAM
 from braze.dialects.types import DType
-from braze.passes.lower.common.tiles import Tile, i32
 from braze.passes.lower.ttir.packed import widen_in_pairs
 from braze.passes.lower.ttir.part import PartLowering
 
@@ -44,12 +43,6 @@ class EarlyPartLowering(PartLowering):
         if any(self._points(load.attrs["index"]) >= 2 * self._threads for load in first):
             widen_in_pairs(lowered)
         return _asserting_last(lowered)
-
-    def _assembly(self, text: str, constraints: str = "", *tiles: Tile) -> None:
-        """Triton wants a result of it."""
-        operands, lanes = self._tiles.aligned(tiles)
-        attrs = {"asm_string": text, "constraints": "=r" + constraints, "pure": False, "packed_element": i32(1)}
-        self._tiles.scopes.add(Op("tt.elementwise_inline_asm", operands, [self._tiles.type(lanes, "i32")], attrs))
 
     def _points(self, index: Size) -> int:
         return math.prod(self._tiles.sizes.get(name, 1) for name in expr.symbols(index))

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from braze.dialects.algebra import expr
 from braze.dialects.algebra.facts import Facts
 from braze.dialects.graph import Block, Op, Raw, Value, walk
-from braze.dialects.mlir.lowered import ALIGNMENT
+from braze.dialects.mlir.lowered import ALIGNMENT, MEET
 from braze.dialects.ops.loop import PROGRAM, most_trips
 from braze.dialects.target import Gpu, Target
 from braze.dialects.types import DType
@@ -39,7 +39,7 @@ class PartLowering:
     def __init__(
         self, part: Op, parameters: Mapping[Value | str, Tile], facts: Facts, index: DType, warps: int, target: Target
     ) -> None:
-        self._part, self._threads = part, 32 * warps
+        self._part, self._threads, self._has_met = part, 32 * warps, False
         self._tiles = tiles = Tiles(part.attrs["lanes"], part.attrs["order"])
         in_pairs = isinstance(target, Gpu) and target.capability >= 80
         self._ops = ops = GpuArithmetic(tiles, isinstance(target, Gpu) and target.converts_fp8, in_pairs)
@@ -67,6 +67,7 @@ class PartLowering:
             "loop.scan": self._scan,
             "loop.contract": self._contract,
             "loop.arrive": self._arrive,
+            "loop.meet": self._meet,
             "scf.for": self._for,
             "scf.if": self._if,
         }
@@ -121,6 +122,12 @@ class PartLowering:
     def _effect(self, name: str, operands: list[Value], **attrs: object) -> None:
         self._tiles.scopes.add(Op(name, operands, [], attrs))
 
+    def _assembly(self, text: str, constraints: str = "", *tiles: Tile) -> None:
+        """Triton wants a result of it."""
+        operands, lanes = self._tiles.aligned(tiles)
+        attrs = {"asm_string": text, "constraints": "=r" + constraints, "pure": False, "packed_element": i32(1)}
+        self._tiles.scopes.add(Op("tt.elementwise_inline_asm", operands, [self._tiles.type(lanes, "i32")], attrs))
+
     def _mask(self, op: Op) -> Tile | None:
         return self._indices.holds(op.attrs.get("mask", ()))
 
@@ -145,14 +152,16 @@ class PartLowering:
         attrs = self._marks(op)
         attrs["operandSegmentSizes"] = Raw(f"array<i32: 1, {int(bool(mask))}, {int(bool(zeros))}>")
         source = op.operands[0].op
-        if source is not None and source.name == "loop.scratch" and self._tiles.scopes.depth([]):
+        if source is not None and source.name == "loop.scratch" and (self._has_met or self._tiles.scopes.depth([])):
             # Other processors wrote this during the launch, and their writes do not reach this one's L1.
             attrs["cache"] = i32(BYPASS_L1)
         value = self._tiles.pure("tt.load", operands, self._tiles.type(lanes, spelled(dtype)), attrs)
         # Triton gives a load with an element for each thread a layout of its own. If that is less than a vector, every
         # tile that the value meets is moved through shared memory. Loading it again at their shape is cheaper.
+        # But a value for each row would then give the whole tile a layout along the rows.
         elements = math.prod(self._tiles.sizes[lane] for lane in lanes)
-        contiguous = any(expr.factor_out(op.attrs["index"], lane)[0] == 1 for lane in lanes)
+        leading = lanes if len(lanes) > 1 else lanes.intersection(self._tiles.order[-1:])
+        contiguous = any(expr.factor_out(op.attrs["index"], lane)[0] == 1 for lane in leading)
         if not along and contiguous and self._threads <= elements < self._threads * ALIGNMENT // dtype.itemsize:
             self._tiles.remakes[value] = Remake(functools.partial(self._load, op))
         return Tile(value, lanes, spelled(dtype), dtype)
@@ -235,6 +244,14 @@ class PartLowering:
         last = ops.apply("eq", earlier, ops.convert(self._indices.value(op.attrs["count"] - 1), DType.I32))
         self._effect("tt.store", [address.value, ops.constant(0, DType.I32).value, last.value])
         return last
+
+    def _meet(self, op: Op) -> None:
+        """One thread waits, between two barriers."""
+        numbers = (self._ops.constant(count, DType.I32) for count in (op.attrs["count"], 2 * op.attrs["count"] - 1))
+        self._effect("gpu.barrier", [])
+        self._assembly(MEET, ",l,r,r", self._address(op), *numbers)
+        self._effect("gpu.barrier", [])
+        self._has_met = True
 
     def _for(self, op: Op) -> None:
         tiles, indices, (block,) = self._tiles, self._indices, op.regions

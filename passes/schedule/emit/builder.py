@@ -102,7 +102,7 @@ class PartBuilder:
         return without_dead(self._ordered(self.scopes.open[0].ops))
 
     def _ordered(self, ops: list[Op]) -> list[Op]:
-        """Reorder each run of ops between one loop, condition, arrival or choice of a block and the next."""
+        """Reorder each run of ops between one loop, condition, arrival, meeting or choice of a block and the next."""
         ordered: list[Op] = []
         for fixed, group in itertools.groupby(ops, key=_is_fixed):
             run = list(group)
@@ -139,7 +139,7 @@ class PartBuilder:
 
 
 def _is_fixed(op: Op) -> bool:
-    return bool(op.regions) or op.name == "loop.arrive" or op.attrs.get("clamp", False)
+    return bool(op.regions) or op.name in ("loop.arrive", "loop.meet") or op.attrs.get("clamp", False)
 
 
 def _defer(run: list[Op], rounds: dict[Op | None, float]) -> None:

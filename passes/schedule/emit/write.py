@@ -9,6 +9,7 @@ from braze.passes.schedule.emit.builder import PartBuilder
 from braze.passes.schedule.emit.cpu import CpuLinearizer
 from braze.passes.schedule.emit.gpu import CoreLinearizer, GpuLinearizer
 from braze.passes.schedule.emit.grid import Grid
+from braze.passes.schedule.emit.teams import TeamLinearizer
 from braze.passes.schedule.stage import Launches, Stage
 
 
@@ -36,9 +37,9 @@ class _LaunchWriter:
         reads_twice = bool(stage.part.accumulations) or len(stage.part.stores) > 1
         builder = PartBuilder(fenced=reads_twice and self.function.attrs.get("loop.in_place", False))
         grid = Grid(stage)
-        (CoreLinearizer if stage.plan.cores else GpuLinearizer)(stage, grid, builder, self._buffer).run(
-            list(grid.counts)
-        )
+        given = stage, grid, builder, self._buffer
+        usual = CoreLinearizer if stage.plan.cores else GpuLinearizer
+        (TeamLinearizer(*given, self._scratch) if stage.plan.teams else usual(*given)).run(list(grid.counts))
         if stage.finish:
             with builder.when(self._arrives_last(stage, grid, builder)):
                 GpuLinearizer(stage.finish, Grid(stage.finish, grid), builder, self._buffer).run(())

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from braze.passes.schedule.cores import is_full_f32, on_cores
 from braze.passes.schedule.gpu.balance import balanced
-from braze.passes.schedule.gpu.columns import ColumnPartials, Downward
+from braze.passes.schedule.gpu.columns import ColumnPartials, Downward, plan_stacks
 from braze.passes.schedule.gpu.pairwise import plan_pairwise
 from braze.passes.schedule.gpu.pointwise import Pointwise
 from braze.passes.schedule.gpu.products import plan_products
@@ -40,6 +40,8 @@ def offers(part: Part, may_split: bool) -> list[Plan]:
     """Lanes cannot compete with tensor cores, which all products but those in full f32 have."""
     if part.ragged:
         return [plan_streaming(part, may_split)]
+    if stacks := plan_stacks(part):
+        return [stacks]
     products = plan_products(part, may_split)
     tiled = [node for node in part.accumulations if products and on_cores(node, products)]
     if products and not all(map(is_full_f32, tiled)):

@@ -3,10 +3,19 @@
 from braze.dialects.algebra.expr import ceil_divide
 from braze.dialects.target import Gpu
 from braze.passes.nest.nest import Node
+from braze.passes.schedule.cores import is_product
+from braze.passes.schedule.gpu.effort import instructions, thread_share
 from braze.passes.schedule.gpu.rows import Rows, reads_again
-from braze.passes.schedule.gpu.streaming import LEAST_RUN, SINGLE_PASS_ROW, Streaming, is_large, stores_reduced_axes
+from braze.passes.schedule.gpu.streaming import (
+    LEAST_RUN,
+    SINGLE_PASS_ROW,
+    Streaming,
+    is_large,
+    snug,
+    stores_reduced_axes,
+)
 from braze.passes.schedule.part import Part
-from braze.passes.schedule.plan import elements, power_above
+from braze.passes.schedule.plan import Constraints, Plan, Tiling, elements, power_above, power_below
 
 # A reduction down columns: its threads, the rows that each has in flight, and the programs on a processor. Over 33
 # kernels, 16 rows take 5% longer, and so do 6 programs.
@@ -22,6 +31,42 @@ PIPELINE, LEAST_TRIPS, MOST_SHARED = 3, 4, 0.6
 COLUMN_UNROLL = 2
 COLUMN_REGISTERS = 32
 REGISTER_FILE = 65536
+# With a product on its lanes, a tile has three axes, and more warps would exchange most of it: up to 3 times as long.
+PRODUCT_WARPS = 4
+# A thread takes whole columns of up to this many elements, if there are this many times their square. Statistics of
+# 32 x 98304 take 9 us so, and 22 with lanes down the columns; their gradient 12 and 29.
+MOST_STACKED, AMPLE_COLUMNS = 64, 64
+# The elements of a thread's stack, its accesses, and its instructions.
+STACKED_ELEMENTS, STACKED_ACCESSES, STACKED_INSTRUCTIONS = 32, 192, 6144
+# A program's warps, and the programs for each processor below which a thread takes fewer columns.
+STACK_WARPS, STACK_PROGRAMS = 4, 4
+
+
+def plan_stacks(part: Part) -> Plan | None:
+    """Short columns. Each thread has its own, so that none exchanges anything, or repeats the work for a column."""
+    down, extents = set(part.order) - part.rows, part.extents
+    if part.situation.constraints != Constraints() or not down or down != part.bound or part.scanned or part.ragged:
+        return None
+    if len(part.leading) != 1 or not part.leading <= part.rows or not all(map(part.is_static, down)):
+        return None
+    height, columns, threads = part.size(down), part.size(part.rows), 32 * STACK_WARPS
+    if not 0 < height <= MOST_STACKED or columns < AMPLE_COLUMNS * height**2 or any(map(is_product, part.nodes)):
+        return None
+    # A warp should read whole cache lines.
+    least = max(1, 4 * part.vector // part.situation.target.vector_bytes)
+    most = min(STACKED_ELEMENTS // height, 2 * thread_share(part) // height, part.vector, 8)
+    programs = STACK_PROGRAMS * part.situation.target.processors
+    each = max(least, power_below(min(most, columns // (threads * programs))))
+    accesses = sum(part.size(access.node.free & down) for access in part.accesses)
+    code = each * sum(instructions([node]) * part.size(node.free.union(node.axes) & down) for node in part.nodes)
+    if accesses > STACKED_ACCESSES or code > STACKED_INSTRUCTIONS:
+        return None
+    tilings, room = {axis: Tiling(1, extents[axis]) for axis in down}, threads * each
+    for axis in (axis for axis in part.order if axis in part.rows):
+        tile = snug(extents[axis], min(room, power_above(extents[axis])), 32 * least if axis in part.leading else 1)
+        tilings[axis], room = Tiling(tile, programs=None), room // tile
+    warps = max(1, STACK_WARPS // room)
+    return Plan(tuple((axis, tilings[axis]) for axis in part.order[::-1]), warps, planner="stacks")
 
 
 def _loads_ahead(part: Part) -> bool:
@@ -106,6 +151,10 @@ class ColumnPartials(Rows):
 
     def thread_lanes(self) -> int:
         return 8
+
+    def _warps(self) -> int:
+        multiplies = any(map(is_product, self.part.accumulations)) and not self.constraints.warps
+        return min(super()._warps(), PRODUCT_WARPS) if multiplies else super()._warps()
 
     def loop_lanes(self) -> int:
         return self.tile // 2

@@ -11,6 +11,9 @@ RESIDENT_ROW = {1: 32768, 2: 16384, 3: 16384}
 # Rows that cannot be loaded as vectors are spread over the warps, an element to a thread. These lengths take 15 to 60%
 # less time with two warps than with four.
 SHORT_ODD_ROWS = range(33, 257)
+# Long columns that a program holds: how many side by side, their most elements, and a thread's share. A softmax down
+# 256 x 201330 takes 133 us so, 225 with 16 columns, and 157 with twice the share.
+ABREAST, MOST_HELD, THREAD_HELD = 64, 24576, 64
 
 
 def reads_again(part: Part) -> bool:
@@ -33,6 +36,16 @@ class Rows(Streaming):
         wide = any(node.dtype.is_float and node.dtype.bits == 64 for node in self.part.nodes if node.free)
         return RESIDENT_ROW.get(max(kept, 1), SINGLE_PASS_ROW) // (2 if wide else 1)
 
+    def _holds_large_columns(self) -> bool:
+        part = self.part
+        return is_large(part) and self.fits and not (self.split or part.scanned) and part.leading <= part.rows
+
+    def resident_warps(self, lanes: int, block: int) -> int:
+        usual = super().resident_warps(lanes, block)
+        # Each warp repeats the work for the columns, and they exchange every result.
+        fewer = max(4, power_below(block * max(self.reads, 1) // (32 * THREAD_HELD)))
+        return min(usual, fewer) if self._holds_large_columns() else usual
+
     def _warps(self) -> int:
         part, warps = self.part, super()._warps()
         odd = not part.aligned and part.bound == part.leading and part.size(part.bound) in SHORT_ODD_ROWS
@@ -52,5 +65,7 @@ class Rows(Streaming):
             # With two contiguous axes, `room` has left the other its share already.
             wanted = max(least, room // inner, min(long, self.tile // inner))
             held = min(self.limit, 4 * self.tile) // inner if self.fits else wanted
+            if self._holds_large_columns() and len(part.leading) == 1:
+                wanted, held = max(wanted, ABREAST), min(self.limit, self.constraints.scaled(MOST_HELD)) // inner
             lanes = min(wanted, held, part.size(self.rows) // self.processors)
         return max(self.least(axis, LEAST_RUN // 2), power_below(lanes))

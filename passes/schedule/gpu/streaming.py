@@ -34,6 +34,8 @@ SINGLE_PASS_ROW = 8192
 LEAST_RUN, COLUMN_RUN = 64, 256
 # The elements from which columns are worth a long run and a split. Smaller work is bound by latency.
 LEAST_LARGE = 1 << 21
+# Up to this many, odd rows are held whole too: 48 x 64 x 49 then takes 4.4 us, and 6.1 with a split.
+MOST_SMALL = 1 << 20
 # With fewer programs than this for each processor, long rows are split. `group_norm_silu` takes 34% longer with 4.
 LEAST_PROGRAMS = 2
 # The last program to arrive finishes a split reduction if that takes no more elements than this.
@@ -96,7 +98,8 @@ class Streaming(abc.ABC):
 
     def resident_limit(self) -> int:
         """The most elements that a program holds at once."""
-        return SINGLE_PASS_ROW if self.part.aligned else REDUCTION_TILE
+        is_small = self.part.size(self.part.largest) <= MOST_SMALL
+        return SINGLE_PASS_ROW if self.part.aligned or is_small else REDUCTION_TILE
 
     def usual_tile(self) -> int:
         return REDUCTION_TILE

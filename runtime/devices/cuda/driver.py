@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 from cuda.bindings import driver as cuda
 
-from braze.dialects.mlir.lowered import WAIT
+from braze.dialects.mlir.lowered import MEETS, WAIT
 from braze.runtime.compat.triton_adapter import Binary
+from braze.runtime.devices.interface import NoRoom
 
 # A kernel must ask for more dynamic shared memory than this.
 DEFAULT_SHARED_BYTES = 48 << 10
@@ -94,7 +95,7 @@ def _load(binary: Binary, device: int, context: int) -> LoadedFunction:
 
 @functools.cache
 def _starts_early(binary: Binary) -> bool:
-    return WAIT in binary.ptx and _checked(cuda.cuDriverGetVersion) >= EARLY_DRIVER
+    return WAIT in binary.ptx and MEETS not in binary.ptx and _checked(cuda.cuDriverGetVersion) >= EARLY_DRIVER
 
 
 def _attribute(name: str, device: int) -> int:
@@ -120,11 +121,14 @@ def _configuration(binary: Binary, stream: int) -> Any:
     config = cuda.CUlaunchConfig()
     config.gridDimY, config.gridDimZ, config.hStream = 1, 1, cuda.CUstream(stream)
     config.blockDimX, config.blockDimY, config.blockDimZ = 32 * binary.warps, 1, 1
+    attribute, names = cuda.CUlaunchAttribute(), cuda.CUlaunchAttributeID
     if _starts_early(binary):
-        early = cuda.CUlaunchAttribute()
-        early.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        early.value.programmaticStreamSerializationAllowed = 1
-        config.attrs, config.numAttrs = [early], 1
+        attribute.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+        config.attrs, config.numAttrs = [attribute], 1
+    elif MEETS in binary.ptx:
+        attribute.id, attribute.value.cooperative = names.CU_LAUNCH_ATTRIBUTE_COOPERATIVE, 1
+        config.attrs, config.numAttrs = [attribute], 1
     return config
 
 
@@ -157,7 +161,8 @@ def _launch_in_current_context(binary: Binary, device: int, programs: int, strea
     config = _configuration(binary, stream)
     config.gridDimX, config.sharedMemBytes = programs, _shared_bytes(binary, device)(programs)
     if status := cuda.cuLaunchKernelEx(config, function.handle, parameters, 0)[0]:
-        raise DriverError(f"the launch of the kernel {binary.entry} failed: {status.name}")
+        error = NoRoom if status == cuda.CUresult.CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE else DriverError
+        raise error(f"the launch of the kernel {binary.entry} failed: {status.name}")
 
 
 def retry(start: Callable[[], tuple[Any]], device: int, what: str) -> None:

@@ -184,6 +184,14 @@ func.func @main(%a: tensor<4xi64>) {
 
 // -----
 
+func.func @main(%a: tensor<4xi64>) {
+  // expected-error @+1 {{takes a tensor of i32}}
+  "loop.meet"(%a) {index = 0, count = 2} : (tensor<4xi64>) -> ()
+  return
+}
+
+// -----
+
 func.func @main(%a: bf16, %b: bf16) {
   // expected-error @+1 {{cannot sum}}
   %r = "loop.contract"(%a, %b) {axes = ["k"]} : (bf16, bf16) -> bf16

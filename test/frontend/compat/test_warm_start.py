@@ -86,6 +86,15 @@ def test_the_key_covers_options_settings_and_source(work, device, monkeypatch):
     assert work(f, x) == EVERYTHING
 
 
+def test_a_graph_with_folded_tables_is_stored(work, device):
+    def f(x):
+        return x * torch.arange(16, device=x.device).cos() + x.sin() * torch.arange(16, device=x.device).exp()
+
+    x = torch.randn(4, 16, device=device)
+    assert work(f, x, grad=True) == EVERYTHING
+    assert work(f, x, grad=True) == set()
+
+
 def test_eager_is_asked_once_about_calls_that_it_takes(work, device, monkeypatch):
     def f(x):
         x.sum(0).sigmoid_()

@@ -220,3 +220,20 @@ func.func private @k(%x: tensor<4096xf32>) -> tensor<f32> {
   }) {axes = {i0 = 4096}, rounds = 1, warps = 4, tilings = [{axis = "i0", tile = 4096}]} : () -> ()
   return %y : tensor<f32>
 }
+
+// -----
+
+func.func @main(%x: tensor<4096xf32>) -> tensor<f32> {
+  %y = call @k(%x) : (tensor<4096xf32>) -> tensor<f32>
+  return %y : tensor<f32>
+}
+func.func private @k(%x: tensor<4096xf32>) -> tensor<f32> {
+  %y = "loop.output"() : () -> tensor<f32>
+  // expected-error @+1 {{cannot share its rows among such teams}}
+  "loop.stage"() ({
+    %v = "loop.load"(%x) {index = "i0"} : (tensor<4096xf32>) -> f32
+    %s = "loop.reduce"(%v) {axes = ["i0"], kind = "sum"} : (f32) -> f32
+    "loop.store"(%y, %s) {index = 0} : (tensor<f32>, f32) -> ()
+  }) {axes = {i0 = 4096}, rounds = 1, warps = 32, teams = true, tilings = [{axis = "i0", tile = 2, programs = "each"}]} : () -> ()
+  return %y : tensor<f32>
+}

@@ -15,12 +15,12 @@ func.func @little_left(%x: !t) -> !r {
 
 // -----
 
-// Here every element waits for the sum.
+// Here every element waits for the sum, and the rows are too odd for teams.
 // CHECK-LABEL: func.func @much_left
 // CHECK: blocks = {i2 = "i1"}
 // CHECK-NOT: finishes
-!t = tensor<4x1048576xf32>
-!r = tensor<4x1048576xf32>
+!t = tensor<4x262145xf32>
+!r = tensor<4x262145xf32>
 func.func @much_left(%x: !t) -> !r {
   %m = "braze.reduce"(%x) {kind = "sum", dims = [1]} : (!t) -> tensor<4x1xf32>
   %s = "braze.sub"(%x, %m) : (!t, tensor<4x1xf32>) -> !t

@@ -25,10 +25,10 @@ func.func @columns(%x: !x) -> !x {
 
 // -----
 
-// So does a second loop over a long row.
+// So does a second loop over a long row, which is too odd for a team.
 // CHECK-LABEL: @rows
 // CHECK: back = true, loop = true
-!x = tensor<1024x65536xf32>
+!x = tensor<1024x65537xf32>
 func.func @rows(%x: !x) -> !x {
   %s = "braze.reduce"(%x) {kind = "max", dims = [1]} : (!x) -> tensor<1024x1xf32>
   %y = "braze.sub"(%x, %s) : (!x, tensor<1024x1xf32>) -> !x
@@ -109,4 +109,16 @@ func.func @states(%x: !x) -> tensor<4x1024x512xf32> {
   %c = "braze.scan"(%x) {kind = "sum", dim = 1} : (!x) -> !x
   %s = "braze.reduce"(%c) {kind = "sum", dims = [3]} : (!x) -> tensor<4x1024x512xf32>
   return %s : tensor<4x1024x512xf32>
+}
+
+// -----
+
+// Each thread takes two short columns whole.
+// CHECK-LABEL: func.func @stacks
+// CHECK: planner = "stacks", {{.*}} tilings = [{axis = "i0", unroll = 32 : i64}, {axis = "i1", programs = "each", tile = 256 : i64}], warps = 4
+!t = tensor<32x98304xbf16>
+func.func @stacks(%x: !t) -> !t {
+  %m = "braze.reduce"(%x) {kind = "max", dims = [0]} : (!t) -> tensor<1x98304xbf16>
+  %s = "braze.sub"(%x, %m) : (!t, tensor<1x98304xbf16>) -> !t
+  return %s : !t
 }

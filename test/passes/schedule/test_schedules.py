@@ -190,3 +190,11 @@ def test_columns_in_a_pipelined_loop(dynamic, device):
     calls = [(torch.randn(rows, 48, device=device) + 3, torch.ones(48, device=device)) for rows in (100003, 99840)]
     (graph,) = check(f, *calls[0], then=calls[1 : 1 + dynamic], dynamic=dynamic, rtol=1e-4, atol=1e-4).graphs
     assert dynamic or any("tt.num_stages" in kernel.ttir for kernel in graph.kernels)
+
+
+def test_a_thread_takes_short_columns_whole(device):
+    def f(x):
+        return x.softmax(1), *x.max(1), x.var(1)
+
+    x = awkward_rows(device)[:, [0, 3, 20, 77, 130, 149, 150, 169, 170, 190, 199, 202]].T.repeat(2, 1, 401)
+    assert "tt.reduce" not in "".join(kernel.ttir for kernel in check(f, x, rtol=1e-3, atol=1e-5).graphs[0].kernels)

@@ -1,4 +1,4 @@
-"""Loads, stores and atomics."""
+"""Loads, stores, atomics and meetings."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -117,6 +117,27 @@ def _atomic(op: TtirOp, memory_op: MemoryOp, result_is_used: bool) -> Effect:
         return [result]
 
     return atomic
+
+
+def meeting(memory_op: MemoryOp) -> Effect:
+    """All who meet must come in one step, as they do when a whole launch runs in lockstep."""
+
+    def meet(frame: Lockstep, pointers: Array, count: Array, _: Array) -> list[Array]:
+        launch, programs = frame.launch, frame.programs
+        stamps = launch.ordering.stamps(programs)
+        for lanes in launch.lanes(memory_op, programs, expand(pointers, (len(programs),)), None):
+            lanes.check_written()
+            come = np.bincount(lanes.indices)[lanes.indices] + lanes.elements.values[lanes.indices]
+            if (wrong := come != count).any():
+                at = wrong.argmax()
+                raise memory_op.site.fault(programs[at], f"{come[at]} programs come to a meeting of {count[0]}")
+            arrivals = list(zip(lanes.indices.tolist(), lanes.per_lane(stamps).tolist(), strict=True))
+            for waits in (False, True):
+                for index, stamp in arrivals:
+                    launch.ordering.arrive((lanes.elements, index), stamp, acquire=waits, release=not waits)
+        return [np.zeros(1, np.int32)]
+
+    return meet
 
 
 def _add_bf16(old: Array, new: Array) -> Array:

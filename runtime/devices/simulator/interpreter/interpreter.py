@@ -43,9 +43,10 @@ class Interpreter:
         with np.errstate(all="ignore"):
             values = [self._bind(position, argument) for position, argument in enumerate(arguments)]
             launch = CheckedLaunch(programs, arguments, self._translation.memory_ops)
-            for first in range(0, programs, self._batch):
+            size = programs if self._translation.meets else self._batch
+            for first in range(0, programs, size):
                 launch.ordering.start_batch()
-                batch = np.arange(first, min(first + self._batch, programs), dtype=np.int64)
+                batch = np.arange(first, min(first + size, programs), dtype=np.int64)
                 self._translation.code.run(Lockstep(launch, batch, {}), values)
 
     def _bind(self, position: int, argument: Any) -> Array:

@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from braze.dialects.mlir.lowered import PREFETCH, START_NEXT, WAIT
+from braze.dialects.mlir.lowered import MEET, PREFETCH, START_NEXT, WAIT
 from braze.runtime.devices.simulator.checks.errors import DeviceAssertion, Site, UnsupportedKernel
+from braze.runtime.devices.simulator.checks.races import AccessKind
 from braze.runtime.devices.simulator.formats import Array, is_float
-from braze.runtime.devices.simulator.interpreter.accesses import Effect, access_of, memory_effect
+from braze.runtime.devices.simulator.interpreter.accesses import Effect, access_of, meeting, memory_effect
 from braze.runtime.devices.simulator.interpreter.analysis import captures, pointer_origins, uses
 from braze.runtime.devices.simulator.interpreter.control import REGION_OPS, Instruction, TranslatedBlock
 from braze.runtime.devices.simulator.interpreter.launch import Lockstep, MemoryOp
@@ -18,6 +19,7 @@ class Translation:
         self._name = kernel.name
         self._origins = pointer_origins(kernel.body)
         self.memory_ops: list[MemoryOp] = []
+        self.meets = False
         self.code = self._block(kernel.body)
 
     def _block(self, block: TtirBlock) -> TranslatedBlock:
@@ -54,6 +56,10 @@ class Translation:
             return lambda frame: [frame.programs.astype(np.int32)]
         if op.name == "tt.assert":
             return _assertion(op, site)
+        if op.attributes.get("asm_string") == MEET:
+            self.meets = True
+            self.memory_ops.append(MemoryOp(site, AccessKind.ATOMIC, "i32", sorted(self._origins[op.operands[0].slot])))
+            return meeting(self.memory_ops[-1])
         if op.attributes.get("asm_string") in (PREFETCH, START_NEXT, WAIT):
             # Launches are interpreted one after another. `check_overlaps` proves that they may overlap.
             return lambda frame, *operands: [np.zeros(1, np.int32)]
