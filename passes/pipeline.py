@@ -11,7 +11,7 @@ from braze.passes.blame import blame
 from braze.passes.fusion import FuseElementwise, FuseIndependent, FuseReductions
 from braze.passes.fusion.few_rows import FuseFewRows
 from braze.passes.fusion.library import CallLargeProducts, LowerToLibrary
-from braze.passes.fusion.library_products import FoldBias, FoldRelu, JoinProducts
+from braze.passes.fusion.library_products import FoldBias, JoinProducts
 from braze.passes.fusion.sweeps import JoinSweeps
 from braze.passes.host import AssignStreams, Bufferize, MarkBursts, OrderLaunches, OverlapLaunches, ReuseBuffers
 from braze.passes.lower.llvm import LowerToLLVM
@@ -34,7 +34,6 @@ FUSION: tuple[Pass, ...] = (
     CallLargeProducts(),
     ChannelsLast(),
     PadProducts(),
-    FoldRelu(),
     BoundMasks(),
     FuseFewRows(),
     FuseElementwise(),

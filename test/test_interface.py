@@ -87,7 +87,7 @@ def test_the_flags_of_opt_tool(capsys):
     text = help_of(opt.main, capsys)
     flags = """
         help pass-pipeline default-pipeline split-input-file verify-diagnostics mlir-print-debuginfo
-        mlir-print-ir-after-all mlir-timing fix-order fold-batches fold-bias fold-relu join-products follow-products
+        mlir-print-ir-after-all mlir-timing fix-order fold-batches fold-bias join-products follow-products
         call-large-products channels-last pad-products bound-masks fuse-few-rows fuse-elementwise fuse-reductions
         lower-to-library
         join-sweeps fuse-independent order-launches bufferize assign-streams reuse-buffers overlap-launches

@@ -70,10 +70,7 @@ _OPS = {
         sort topk kthvalue median nanmedian mode searchsorted bucketize isin unique_* _unique _unique2 *nonzero*
         masked_select repeat_interleave _to_copy copy _assert_async _local_scalar_dense
         """,
-    "takes_out": """
-        mm.default addmm.default bmm.default baddbmm.default addmv.default mv.default _int_mm.default
-        _addmm_activation.default
-        """,
+    "takes_out": "mm.default addmm.default bmm.default baddbmm.default addmv.default mv.default _int_mm.default",
     "takes_buffers": "*attention* _grouped_mm _scaled_grouped_mm",
     "is_product": "mm bmm *addmm addbmm baddbmm *_mm _scaled_mm_v2 mv addmv dot vdot _addmm_activation",
     "is_convolution": "convolution convolution_backward",

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
@@ -82,46 +81,17 @@ class ScaledProduct(NamedTuple):
             return (total if bias is None else total + bias).to(dtype)
 
 
-def _generated(options: Options, product: ScaledProduct, dtype: Any, call: Callable[[ScaledProduct], Any]) -> Any:
-    if dtype not in _RESULTS or not product.is_usual():
+def _scaled(options: Options, *args: Any, **kwargs: Any) -> Any:
+    op = aten._scaled_mm.default
+    given = dict(zip(arguments_that_are_sizes(op), args, strict=False)) | kwargs
+    product = ScaledProduct(*(given.pop(name, None) for name in ("self", "mat2", "scale_a", "scale_b", "bias")))
+    if given.get("scale_result") is not None or given.get("out_dtype") not in _RESULTS or not product.is_usual():
         return NotImplemented
     few = statically_known_true(product.left.shape[0] <= MOST_SCALED_ROWS)
-    if not (few or options.products == "fused") or product.error(call):
+    if not (few or options.products == "fused") or product.error(lambda small: op(*small, **given)):
         return NotImplemented
-    return product.written_out(dtype, product.left.is_cuda or options.simulate is not None)
-
-
-def _named(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    return dict(zip(arguments_that_are_sizes(op), args, strict=False)) | kwargs
-
-
-def _scaled(options: Options, *args: Any, **kwargs: Any) -> Any:
-    given = _named(aten._scaled_mm.default, args, kwargs)
-    product = ScaledProduct(*(given.pop(name, None) for name in ("self", "mat2", "scale_a", "scale_b", "bias")))
-    if given.get("scale_result") is not None:
-        return NotImplemented
-    return _generated(options, product, given.get("out_dtype"), lambda small: aten._scaled_mm.default(*small, **given))
-
-
-def _scaled_by_recipes(options: Options, *args: Any, **kwargs: Any) -> Any:
-    given = _named(aten._scaled_mm_v2.default, args, kwargs)
-    scales = [*given["scale_a"], *given["scale_b"]]
-    if given.get("contraction_dim") or (len(given["scale_a"]), len(scales)) != (1, 2):
-        return NotImplemented
-    product = ScaledProduct(given["self"], given["mat2"], scales[0], scales[1], given["bias"])
-    recipe = F.ScalingType.TensorWise if product.has_one_scale_each() else F.ScalingType.RowWise
-    if [*given["recipe_a"], *given["recipe_b"]] != [recipe.value] * 2 or any(
-        [*given["swizzle_a"], *given["swizzle_b"]]
-    ):
-        return NotImplemented
-
-    def call(small: ScaledProduct) -> None:
-        tensors = {"self": small.left, "mat2": small.right, "bias": small.bias}
-        aten._scaled_mm_v2.default(**given | tensors | {"scale_a": [small.left_scale], "scale_b": [small.right_scale]})
-
-    return _generated(options, product, given["out_dtype"], call)
+    return product.written_out(given["out_dtype"], product.left.is_cuda or options.simulate is not None)
 
 
 def scaled_decompositions(options: Options) -> dict[Any, Callable[..., Any]]:
-    table = {aten._scaled_mm.default: _scaled, aten._scaled_mm_v2.default: _scaled_by_recipes}
-    return {op: functools.partial(decomposition, options) for op, decomposition in table.items()}
+    return {aten._scaled_mm.default: functools.partial(_scaled, options)}

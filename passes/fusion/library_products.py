@@ -7,14 +7,12 @@ from typing import NamedTuple
 from braze.dialects.algebra import expr
 from braze.dialects.algebra.expr import Size
 from braze.dialects.graph import Module, Op, Value
-from braze.dialects.ops.tensor import CALL, CONTRACT, coordinates
+from braze.dialects.ops.tensor import CONTRACT, coordinates
 from braze.dialects.types import DType, TensorType
 from braze.passes.base import Pass
 from braze.passes.fusion.library import FEW_ROWS
 from braze.passes.fusion.products import MOST_SHALLOW, Shape, note, users_of
 from braze.passes.fusion.storage import base_of, is_alias, is_computed
-
-RELU_TYPES = (DType.BF16, DType.F16, DType.F32)
 
 
 def _matrix_products(module: Module) -> list[Op]:
@@ -70,62 +68,6 @@ class FoldBias(Pass):
                 )
                 folded.add(product)
         module.main.ops = [op for op in module.main.ops if op not in folded]
-
-
-def _is_relu(op: Op) -> bool:
-    zero = op.operands[-1].op if op.name == "braze.max" else None
-    is_zero = zero is not None and zero.name == "braze.constant" and repr(zero.attrs["value"]) == "0.0"
-    return is_zero and op.result.type == op.operands[0].type
-
-
-def _up_to_relu(call: Op, users: dict[Value, list[Op]]) -> list[Op] | None:
-    """The call, the reshapes of its result, and then a ReLU, if nothing else uses any of them."""
-    chain = [call]
-    while len(users[chain[-1].result]) == 1 and _is_dense(chain[-1].result):
-        chain += users[chain[-1].result]
-        if _is_relu(chain[-1]):
-            return chain
-        if not (is_alias(chain[-1]) and chain[-1].result.tensor.numel == call.result.tensor.numel):
-            break
-    return None
-
-
-@dataclass(frozen=True)
-class FoldRelu(Pass):
-    """Apply a ReLU in the epilogue of a library's product with a bias, where its result must be stored anyway.
-
-    cuBLAS does not promise that this keeps a NaN, so only sm_90 qualifies, where tests show that it does. Its GELU
-    rounds otherwise than eager's.
-
-        %y = braze.max (call @aten.addmm(%b, %x, %w)), 0      ->      %y = call @aten._addmm_activation(%b, %x, %w)
-    """
-
-    name = "fold-relu"
-
-    def run(self, module: Module) -> None:
-        calls = [op for op in module.main.ops if op.name == CALL and op.attrs["target"] == "aten.addmm.default"]
-        if module.kernels or module.target.arch != "sm_90" or module.attrs.get("braze.products") == "library":
-            return
-        users, replaced = users_of(module) if calls else {}, dict[Op, Op]()
-        for call in calls:
-            result = call.result.type
-            if not isinstance(result, TensorType) or result.device or result.dtype not in RELU_TYPES:
-                continue
-            has_bias = call.operands[0].type == TensorType.dense(result.shape[1:], result.dtype)
-            if not (has_bias and "kwargs" not in call.attrs and (chain := _up_to_relu(call, users))):
-                continue
-            *before, relu = chain
-            if all(op.name != CONTRACT and any(map(is_computed, op.results)) for op in _readers(relu.result, users)):
-                continue
-            # The old values go, since these hold other numbers.
-            operands = call.operands
-            for op in before:
-                attrs = op.attrs | ({"target": "aten._addmm_activation.default"} if op is call else {})
-                replaced[op] = Op(op.name, operands, [op.result.type], attrs, op.loc)
-                operands = replaced[op].results.copy()
-            relu.name, relu.operands = "braze.view", operands
-            relu.attrs = {"index": coordinates(len(relu.result.tensor.shape)), "offset": 0}
-        module.main.ops = [replaced.get(op, op) for op in module.main.ops]
 
 
 class _Columns(NamedTuple):

@@ -28,8 +28,8 @@ MOST_CARRIED, SPILLED = 160, 10
 THROUGH_SHARED, FROM_TABLE = 8, 120
 # The few warps of one program with tensor cores leave most of a processor's other units waiting.
 LONE_PROGRAM = 4
-# Teams take this many times as long as programs that wait for nothing, and so much longer for their first meeting.
-TEAMS, MEETING_US = 1.2, 1.0
+# What teams lose by their first meeting, and by each later turn, in which they load nothing for a while.
+MEETING_US, TURN_US = 1.0, 3.2
 # A multiply-add of two matrices on lanes, if several of its axes have lanes or a side is no longer than this. Its
 # operands are then loaded and exchanged again and again.
 LANE_PRODUCT, MOST_NARROW = 5, 128
@@ -118,11 +118,14 @@ class _Estimate:
         return echoes
 
     def _stalls(self) -> dict[Node, int]:
-        """How many times as long the ops after a product take, in a program that has a processor to itself."""
+        """How many times as long ops take beside tensor cores: those with branches, and those after a product in a
+        program that has a processor to itself.
+        """
         after = set(self.products) if self.programs < self.part.situation.target.processors else set()
         for node in self.part.nodes if after else ():
             if not after.isdisjoint(node.inputs):
                 after.add(node)
+        after.update(node for node in self.part.nodes if self.products and node.op in BRANCHING)
         return dict.fromkeys(after, LONE_PROGRAM)
 
     def _is_exchanged(self, load: Node) -> bool:
@@ -162,6 +165,13 @@ class _Estimate:
             self.part.situation.target.sector_bytes / (self.tilings[access.fastest].block * access.node.dtype.itemsize),
         )
 
+    def _cached_bytes(self, access: Access) -> int:
+        """For an element. A GPU writes a sector for each, if its neighbours in memory are other copies' to store."""
+        node, target = access.node, self.part.situation.target
+        along = self.tilings.get(access.fastest or "")
+        apart = node.op == "store" and along and along.tile == 1 < along.unroll and node.free & self.lanes
+        return target.sector_bytes if apart and not isinstance(target, Cpu) else node.dtype.itemsize
+
     def us(self) -> float:
         part, plan, target = self.part, self.stage.plan, self.part.situation.target
         moved: dict[object, float] = defaultdict(float)
@@ -169,7 +179,7 @@ class _Estimate:
         for access in part.accesses:
             node = access.node
             moved[node.buffer] += access.bytes * self._waste(access) * (1 + REREAD * (len(self.contexts[node]) - 1))
-            cached += self._elements(node) * self._repeats(node) * self.programs * node.dtype.itemsize
+            cached += self._elements(node) * self._repeats(node) * self.programs * self._cached_bytes(access)
         threads = self.stage.plan.warps * target.warp_size
         work, echoes = 0, self._echoes() | self._stalls()
         for node in (node for node in part.nodes if node in self.computed and node not in self.on_cores):
@@ -204,7 +214,7 @@ class _Estimate:
             # With no loop to load ahead in, tensor cores wait for their operands.
             own = max(own, max(times[:2]) + times[2])
         if plan.teams:
-            own = own * TEAMS + MEETING_US
+            own += MEETING_US + TURN_US * (trips - 1)
         if self.stage.finish:
             rows = self.programs // math.prod(part.nest.hint(part.nest.axes[block]) for block in self.stage.blocks)
             own += _Estimate(self.stage.finish, max(rows, 1)).us()

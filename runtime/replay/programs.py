@@ -31,7 +31,8 @@ class Interface:
             if op.name == "host.reuse" and op.result not in aliasing.returned:
                 self._roots[op.result] = self.root(op.operands[0])
         steps = list(filter(is_step, main.ops))
-        touched = {self.root(value) for op in steps for value in op.operands}
+        # An idle seed may lie on the host after an ordinary forward call, and on the device after a replayed one.
+        touched = {self.root(value) for op in steps for value in op.operands if not is_idle_seed(op, value)}
         made = [value for op in main.ops if op.name in _MAKERS and not is_host_work(op) for value in op.results]
         inputs = {op.result: op.operands[0] for op in main.ops if op.name == "host.input"}
         positions = {value: at for at, value in enumerate(main.args)}

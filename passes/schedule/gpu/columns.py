@@ -117,7 +117,10 @@ class Downward(Streaming):
 
     def loop_unroll(self, axis: str, tile: int, beside: int) -> int:
         rows = DOWNWARD_UNROLL // (2 if _loads_ahead(self.part) else 1)
-        return min(max(2, rows // max(self.reads, 1)), ceil_divide(max(self.part.extents[axis], 1), tile))
+        copies = beside // self._beside(axis, lanes_only=True)
+        return min(
+            max(1, max(2, rows // max(self.reads, 1)) // copies), ceil_divide(max(self.part.extents[axis], 1), tile)
+        )
 
     def waves(self, warps: int) -> int:
         return min(DOWNWARD_WAVES, DOWNWARD_WAVES * 4 // warps)

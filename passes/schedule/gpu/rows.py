@@ -60,7 +60,7 @@ class Rows(Streaming):
         inner = max(1, *(self.held(space) // self.least(axis) for space in part.spaces if axis in space))
         least, long = (run // self.itemsize for run in (LEAST_RUN, COLUMN_RUN))
         if self.split:
-            lanes = long if is_large(part) else least
+            lanes = long if is_large(part) and len(part.leading) == 1 else least
         else:
             # With two contiguous axes, `room` has left the other its share already.
             wanted = max(least, room // inner, min(long, self.tile // inner))

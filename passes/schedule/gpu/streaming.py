@@ -312,7 +312,7 @@ class Streaming(abc.ABC):
         wanted = self.constraints.programs or max(2, waves * self.processors // max(rows, 1))
         if partial <= LEAST_RUN and any(t.loop for axis, t in self.tilings.items() if axis not in self.split):
             # Each block is a long loop already, so many programs cost nothing and balance better.
-            wanted = self.constraints.programs or max(wanted, MOST_FINISHING // max(rows, 1))
+            wanted = self.constraints.programs or max(wanted, MOST_FINISHING // max(part.size(self.rows), 1))
         for axis in self.split:
             tiling = self.tilings[axis]
             blocks = ceil_divide(part.extents[axis], tiling.block)

@@ -17,10 +17,12 @@ from braze.passes.schedule.gpu.streaming import snug, stores_reduced_axes
 from braze.passes.schedule.part import Part
 from braze.passes.schedule.plan import Constraints, Plan, Tiling, power_above, power_below
 
-# The 32-bit values that a thread holds of the row, and its program's warps. With 4 or 16, rows take up to 5% longer.
-HELD_VALUES, WARPS = 32, 8
-# Work that would leave processors idle takes smaller programs.
-LEAST_TILE, LEAST_WARPS = 2048, 4
+# The 32-bit values that a thread holds of the row. With half as many, rows take up to 1.5 times as long.
+HELD_VALUES = 32
+# A program's warps. A batch norm takes 19% longer with twice as many, but a team of more members than this 13% less.
+WARPS, MOST_MEMBERS = 4, 256
+# Work that would leave processors idle takes smaller tiles, down to this.
+LEAST_TILE = 2048
 LEAST_RUN = 256
 
 
@@ -75,9 +77,9 @@ def plan_teams(part: Part) -> Plan | None:
         return None
     words = max(1, *(access.node.dtype.itemsize // 4 for access in part.heavy))
     each = power_below(min(HELD_VALUES // (max(alone.reads, 1) * words), 2 * alone.share))
-    room = min(32 * WARPS * each, max(LEAST_TILE, power_below(part.size(part.order) // alone.processors)))
-    warps, tilings = max(LEAST_WARPS, room // (32 * each)), {}
-    lanes = 32 * warps * part.vector
+    warps = WARPS * (2 if part.size(part.bound) > MOST_MEMBERS * 32 * WARPS * each else 1)
+    room = min(32 * warps * each, max(LEAST_TILE, power_below(part.size(part.order) // alone.processors)))
+    lanes, tilings = 32 * warps * part.vector, {}
     for axis in (axis for axis in part.order if axis in part.bound):
         least = LEAST_RUN // alone.itemsize if axis in part.leading else 1
         block = snug(part.extents[axis], min(room, power_above(part.extents[axis])), least)

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-import torch.nn.functional as F
 from support import check, compile_afresh
 
 from braze.frontend.tracing.scaled_products import MOST_SCALED_ROWS, ScaledProduct
@@ -94,17 +93,12 @@ def by_rows(x, weight, scale, bias, out_dtype):
     return torch._scaled_mm(x, weight.T, scale.repeat(len(x), 1), scale.repeat(1, 256), bias, out_dtype=out_dtype)
 
 
-def by_recipes(x, weight, scale, bias, out_dtype):
-    whole = F.ScalingType.TensorWise
-    return F.scaled_mm(x, weight.T, scale, whole, scale, whole, bias=bias, output_dtype=out_dtype)
-
-
 def by_tensors(x, weight, scale, bias, out_dtype):
     return product(x, weight, scale, bias=bias, out_dtype=out_dtype)
 
 
 @sweep
-@pytest.mark.parametrize("f", [by_rows, by_recipes, by_tensors])
+@pytest.mark.parametrize("f", [by_rows, by_tensors])
 @pytest.mark.parametrize(
     ("operand", "bias_dtype", "out_dtype"),
     [

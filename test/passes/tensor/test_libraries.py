@@ -1,7 +1,5 @@
 """Rewrites around library calls keep eager's answers and layouts."""
 
-import itertools
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -124,28 +122,3 @@ def test_a_batch_with_one_right_operand_is_one_product(dynamic, device):
     (graph,) = check(f, *inputs(5), then=[inputs(6)][:dynamic], **options).graphs
     assert dynamic or "tensor<35x20xf32, {strides = [1, 35]}>" in graph.stages["fold-batches"]
     assert dynamic or "tensor<35x20xf32, {strides = [40, 1]}>" in graph.stages["fold-batches"]
-
-
-@pytest.mark.parametrize("grad", [False, pytest.param(True, marks=pytest.mark.sweep)])
-def test_a_relu_between_products_joins_the_first(device, grad):
-    def f(x, first, bias, second):
-        return F.linear(F.linear(x, first, bias).relu(), second)
-
-    args = [torch.randn(shape, device=device) / 4 for shape in [(2, 150, 320), (272, 320), (272,), (288, 272)]]
-    args[0][1, 7, 5] = torch.nan
-    graph = check(f, *args, grad=grad, rtol=1e-4, atol=1e-4, verify=not grad).graphs[0]
-    assert graph.library_calls == ["aten._addmm_activation.default", "aten.mm.default"]
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-@pytest.mark.parametrize("precision", ["ieee", "tf32"])
-def test_the_relu_of_the_library_keeps_a_nan(dtype, precision, monkeypatch):
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("Braze uses it on sm_90 alone")
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", precision)
-    for rows, depth, columns in itertools.product([1, 16, 65, 300, 4096], [3, 64, 130, 8192], [2, 65, 72, 1024, 4100]):
-        x, w, bias = (torch.randn(s, device="cuda", dtype=dtype) for s in [(rows, depth), (columns, depth), (columns,)])
-        x[-1, -1] = torch.nan
-        for right in (w.T, w.T.contiguous()):
-            assert torch._addmm_activation(bias, x, right)[-1].isnan().all(), (rows, depth, columns)

@@ -137,7 +137,7 @@ def test_two_forward_calls_precede_their_backward_calls(device, counts):
                 x.normal_()
             close(gradients(fast), gradients(f), rtol=1e-3, atol=1e-3)
     # Whether the saved tensors' addresses settle is up to the allocator.
-    assert [graph.not_replayed in (None, policy.RESTLESS) for graph in report.graphs] == [True, True]
+    assert len(report.graphs) == 2 and not {graph.not_replayed for graph in report.graphs} - {None, policy.RESTLESS}
     assert counts["launch"] >= 2
 
 
