@@ -31,8 +31,8 @@ LONE_PROGRAM = 4
 # What teams lose by their first meeting, and by each later turn, in which they load nothing for a while.
 MEETING_US, TURN_US = 1.0, 3.2
 # A multiply-add of two matrices on lanes, if several of its axes have lanes or a side is no longer than this. Its
-# operands are then loaded and exchanged again and again.
-LANE_PRODUCT, MOST_NARROW = 5, 128
+# operands are then loaded and exchanged again and again: 20 such kernels took 1 to 5 times the estimate with 2.
+LANE_PRODUCT, MOST_NARROW = 8, 128
 # To the compiler, an op with branches is like this many others.
 BRANCHING_OPS = 32
 # Partial results may take this much memory, or half as much as the operands.
