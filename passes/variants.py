@@ -68,8 +68,9 @@ def _require_short(name: str, launches: Launches) -> None:
 
 
 class Variants:
-    def __init__(self, module: Module, kernel: Function, target: Target | None = None) -> None:
-        """`target` is for a kernel that runs elsewhere than the rest of its module."""
+    def __init__(self, module: Module, kernel: Function, target: Target | None = None, teams: bool = True) -> None:
+        """`target` is for a kernel that runs elsewhere than the rest of its module. `teams` allows those."""
+        self._teams = teams
         self._module, self._function, self._target = module, kernel, target or module.target
         self._kernel = None if is_scheduled(kernel) else Kernel.read(kernel, module.symbols)
 
@@ -90,7 +91,7 @@ class Variants:
             if misaligned and is_lowered(self._function):
                 raise ValueError(f"kernel '{name}' is already lowered, for tensors that are aligned to 16 bytes")
             return Variant(misaligned=tuple(sorted(misaligned)))
-        situation = Situation(self._target, constraints, sizes, passed_over=passed_over)
+        situation = Situation(self._target, constraints, sizes, passed_over=passed_over, teams=self._teams)
         situation.narrow = is_narrow(kernel, situation)
         situation.in_place = self._function.attrs.get("loop.in_place", False)
         launches = in_launches(completed([Draft(kernel.nest, kernel.nest.stores, situation)]))

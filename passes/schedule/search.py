@@ -23,7 +23,7 @@ def _chosen(part: Part, rounds: int) -> Stage:
     fixed = plan_fixed(part)
     plans = [fixed] if fixed else (cpu if isinstance(situation.target, Cpu) else gpu).offers(part, rounds > 0)
     # A launch of teams may be refused, and nothing of its kernel must have run by then.
-    if rounds == MOST_ROUNDS and situation.neighbours == 1:
+    if situation.teams and rounds == MOST_ROUNDS and situation.neighbours == 1:
         plans += filter(None, [plan_teams(part)])
     spelled = with_states(part)
     candidates = [Stage(spelled, plan, rounds) for plan in plans]

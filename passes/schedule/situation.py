@@ -52,6 +52,8 @@ class Situation:
     # Whether a product may be balanced over all the processors. The cost model does not see what that gains, so a
     # kernel is priced without.
     balances: bool = True
+    # Whether programs may wait for each other.
+    teams: bool = True
     # How many of the cheapest candidates to pass over.
     passed_over: int = 0
 

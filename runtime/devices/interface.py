@@ -34,7 +34,7 @@ class CompiledKernel:
     def ptx(self) -> str | None:
         return None if self.compilation is None else self.binary.ptx
 
-    @functools.cached_property
+    @property
     def is_cooperative(self) -> bool:
         return MEETS in self.ttir
 

@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
 
+import torch
+
 from braze.dialects.algebra import expr
 from braze.dialects.graph import Function, Module, Op
 from braze.dialects.mlir.lowered import Lowered
@@ -73,7 +75,7 @@ class KernelBank:
         self._chosen: dict[tuple[Use, Wishes], Decisions[_Built]] = defaultdict(Decisions)
         self._alternatives: dict[Use, Decisions[list[Choice]]] = defaultdict(Decisions)
         self._kernels: dict[tuple[str, int, int | None], CompiledKernel] = {}
-        self._lock = threading.RLock()
+        self._lock, self._teams = threading.RLock(), not _may_communicate()
         # What the plans have used, and how many launches each `host.launch` took in the latest.
         self.used: dict[CompiledKernel, None] = {}
         self.launches: dict[Op, int] = {}
@@ -92,7 +94,7 @@ class KernelBank:
 
     def _variants_of(self, name: str) -> Variants:
         if name not in self._variants:
-            self._variants[name] = Variants(self._module, self._module.kernels[name], self._target(name))
+            self._variants[name] = Variants(self._module, self._module.kernels[name], self._target(name), self._teams)
         return self._variants[name]
 
     def _choose(self, use: Use, sizes: Sizes, constraints: Constraints | None) -> list[Choice]:
@@ -106,7 +108,8 @@ class KernelBank:
             return [variants.choose(sizes, misaligned, constraints)]
 
         with clock.phase("scheduling", self._seconds):
-            return self._choices.find((name, self._target(name), tuple(sorted(misaligned)), constraints), sizes, plan)
+            subject = name, self._target(name), tuple(sorted(misaligned)), constraints, self._teams
+            return self._choices.find(subject, sizes, plan)
 
     def _build(self, name: str, choice: Choice) -> _Built:
         """Lower a variant, and start compiling it."""
@@ -179,6 +182,8 @@ class KernelBank:
         return map(launchers.__getitem__, uses.positions)
 
     def _calls(self, uses: Uses, sizes: Sizes, wishes: Wishes) -> list[Call]:
+        if _may_communicate():
+            self._forgo_teams()
         found = {use: self._chosen[use, wishes].find(sizes) for use in uses.distinct}
         planned = self._plan([use for use, built in found.items() if built is None], sizes, wishes)
         calls = [(built or planned[use]).call(sizes) for use, built in found.items()]
@@ -235,11 +240,17 @@ class KernelBank:
             self._alternatives[use].add(sizes, _asked(found), variants)
         return variants
 
-    def _plain_launcher(self, use: Use, sizes: Sizes, call: Call) -> Launcher:
-        """Where a green context leaves no room for a cooperative launch, a schedule without one takes its place."""
-        device = self._device(use[0])
-        launch = device.launcher(call)
-        if not any(kernel.is_cooperative for kernel, _ in call.launches) or is_scheduled(self._module.kernels[use[0]]):
+    def _forgo_teams(self) -> None:
+        if self._teams:
+            self._teams = False
+            for chosen in (self._variants, self._chosen, self._alternatives):
+                chosen.clear()
+
+    def _launcher(self, use: Use, sizes: Sizes, call: Call, wishes: Wishes) -> Launcher:
+        """Where a green context leaves no room for teams, a schedule without them takes their place."""
+        launch = self._watched_launcher(use, sizes, call, wishes)
+        may_meet = self._options.autotune or any(kernel.is_cooperative for kernel, _ in call.launches)
+        if not (may_meet and self._teams) or is_scheduled(self._module.kernels[use[0]]):
             return launch
 
         def either(*operands: int | float) -> None:
@@ -248,25 +259,26 @@ class KernelBank:
                 launch(*operands)
             except NoRoom:
                 with forks.this.thread, self._lock:
-                    apart = self._plan([use], sizes, Constraints(shrink=1))[use].call(sizes)
+                    self._forgo_teams()
+                    apart = self._plan([use], sizes, wishes)[use].call(sizes)
                     self._adopt([apart])
-                launch = device.launcher(apart)
+                    launch = self._watched_launcher(use, sizes, apart, wishes)
                 launch(*operands)
 
         return either
 
-    def _launcher(self, use: Use, sizes: Sizes, call: Call, wishes: Wishes) -> Launcher:
+    def _watched_launcher(self, use: Use, sizes: Sizes, call: Call, wishes: Wishes) -> Launcher:
         name = use[0]
         device = self._device(name)
         watched = self._options.autotune or self._timings is not None
         if not (watched and call.launches and isinstance(device, floors.Timer)):
-            return self._plain_launcher(use, sizes, call)
+            return device.launcher(call)
 
         def adopt(winner: Call) -> Launcher:
             with forks.this.thread, self._lock:
                 self._adopt([winner])
             if self._timings is None or name in self._timings:
-                return self._plain_launcher(use, sizes, winner)
+                return device.launcher(winner)
             load = floors.kernel_load(self._module, name, sizes)
             return timing.launcher(device, winner, load, functools.partial(self._timings.__setitem__, name))
 
@@ -301,6 +313,11 @@ class KernelBank:
             edited.set_result(kernel.binary._replace(entry=entry[1], ptx=text, image=text.encode() + b"\0"))
             device.fit(dataclasses.replace(kernel, compilation=edited))
             kernel.compilation = edited
+
+
+def _may_communicate() -> bool:
+    """Teams need nearly all of the device, and a kernel that holds some of it may be waiting for a peer."""
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 def _template(kernel: Function, lowered: Lowered, kernels: Sequence[CompiledKernel]) -> Call:

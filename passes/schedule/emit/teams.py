@@ -7,7 +7,7 @@ from braze.dialects.algebra.expr import Size
 from braze.dialects.graph import Op, Value
 from braze.dialects.reducers import Merge, Number, Partial
 from braze.dialects.types import DType, TensorType
-from braze.passes.nest.nest import Node
+from braze.passes.nest.nest import Node, reachable
 from braze.passes.schedule.emit.builder import PartBuilder
 from braze.passes.schedule.emit.gpu import GpuLinearizer
 from braze.passes.schedule.emit.grid import Grid
@@ -45,6 +45,11 @@ class TeamLinearizer(GpuLinearizer):
         self._shared = [axis for axis in grid.counts if axis in stage.part.bound]
         self._members = stage.nest.hint(expr.product(grid.counts[axis] for axis in self._shared))
         self._rows = expr.product(grid.extents[axis] for axis in stage.part.rows)
+        # What all the members along an axis need. The first of them does the rest alone.
+        self._common = {
+            axis: set(reachable([*stage.part.accumulations, *(s for s in stage.stores if axis in s.free)]))
+            for axis in self._shared
+        }
 
     def run(self, spread: Iterable[str]) -> None:
         """Every member must come to each meeting, so none of the code stands under a condition."""
@@ -52,7 +57,8 @@ class TeamLinearizer(GpuLinearizer):
 
     def op_at(self, node: Node, point: Point, inputs: list[Value]) -> Op:
         op = super().op_at(node, point, inputs)
-        if node.op == "store" and (first := [-self.grid.coordinates[a] for a in self._shared if a not in node.free]):
+        first = [-self.grid.coordinates[axis] for axis, common in self._common.items() if node not in common]
+        if first and node.op in ("load", "store", "check"):
             op.attrs["mask"] = (*op.attrs.get("mask", ()), *first)
         return op
 

@@ -7,7 +7,9 @@ from stand_in import installed
 from support import assert_same, check, compile_afresh
 
 import braze
+from braze.passes.schedule import cost
 from braze.passes.schedule.gpu import teams
+from braze.runtime.devices.cuda import launcher
 from braze.runtime.devices.simulator.interpreter import KernelFault
 
 LONG = 33000
@@ -27,6 +29,7 @@ def little_room(monkeypatch):
     """Two teams at most, which then take several rows each."""
     monkeypatch.setenv("BRAZE_CACHE_MIB", "0")
     monkeypatch.setattr(teams, "_most_programs", lambda part, warps: 40)
+    monkeypatch.setattr(cost, "TURN_US", 0)
 
 
 def test_rows_with_infinities_and_nans(device):
@@ -37,11 +40,12 @@ def test_rows_with_infinities_and_nans(device):
 
 
 def test_teams_take_rows_in_turn_and_one_member_stores_their_statistics(device, little_room):
-    def f(x, weight, bias):
-        return F.batch_norm(x, None, None, weight, bias, training=True).relu()
+    def f(x, weight, bias, mean=None, variance=None):
+        return F.batch_norm(x, mean, variance, weight, bias, training=True).relu()
 
-    x, weight, bias = (torch.randn(shape, device=device) for shape in [(9, 5, 64, 60), (5,), (5,)])
-    assert meetings(check(f, x + 10, weight, bias, grad=True, rtol=1e-3, atol=1e-3)) == [1, 1]
+    x, *others = (torch.randn(shape, device=device) for shape in [(9, 5, 64, 60), *[(5,)] * 4])
+    assert meetings(check(f, x + 10, *others, rtol=1e-3, atol=1e-3))[0] == 1
+    assert meetings(check(f, x + 10, *others[:2], grad=True, rtol=1e-3, atol=1e-3)) == [1, 1]
 
 
 @sweep
@@ -86,10 +90,23 @@ def test_the_simulator_sees_a_meeting_that_would_never_end():
         executor(x)
 
 
-def test_without_room_for_all_the_programs_none_waits(monkeypatch):
+def test_no_program_waits_in_a_process_that_communicates(device, monkeypatch):
+    run = compile_afresh(centred, dynamic=None)
+    first, second = (torch.randn(rows, LONG, device=device) for rows in (2, 3))
+    torch._dynamo.mark_dynamic(first, 0)
+    with braze.explain() as report:
+        run(first)
+        monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+        assert_same(run(second), centred(second))
+    assert meetings(report) == [1, 0, 0]
+
+
+@pytest.mark.parametrize("autotune", [False, pytest.param(True, marks=sweep)])
+def test_without_room_for_all_the_programs_none_waits(monkeypatch, autotune):
     with installed(monkeypatch) as driver:
-        run, x = compile_afresh(centred), torch.randn(2, LONG)
-        for room, cooperative in [(1000, [True]), (8, [False, False])]:
+        monkeypatch.setattr(launcher.CudaDevice, "time_us", lambda self, run, repeats: run() or 1.0)
+        run, x = compile_afresh(centred, autotune=autotune), torch.randn(2, LONG)
+        for room, cooperative in [(1000, [True]), (8, [False, False])][autotune:]:
             driver.room, driver.launches = room, []
             assert_same(run(x), centred(x))
             assert [kernel.is_cooperative for kernel, _ in driver.launches][-len(cooperative) :] == cooperative
