@@ -22,7 +22,7 @@ from braze.frontend.autograd.recompute import (
 from braze.frontend.autograd.shallow_products import recompute_shallow_products
 from braze.frontend.chunks.wide_products import chunk_wide_products
 from braze.frontend.compat import internals, patches
-from braze.frontend.flex.expand import drop_unread_lists
+from braze.frontend.flex.expand import agree_on_lists
 from braze.frontend.fx.call_kinds import draws_random, is_foreign, kind
 from braze.frontend.fx.marks import EXPOSED, UNSAVED_IN_EAGER
 from braze.frontend.fx.traced import examples, is_forward, storage
@@ -80,7 +80,7 @@ def _draws_again(forward: Graph, backward: Graph) -> bool:
 
 
 def partition(options: Options, joint: GraphModule, inputs: Any, **settings: Any) -> tuple[GraphModule, GraphModule]:
-    drop_unread_lists(joint, options)
+    agree_on_lists(joint, options)
     mask_filled_slices(joint.graph)
     prepare_attention(joint, options)
     split_statistics(joint.graph)

@@ -36,8 +36,9 @@ Wanted = tuple[Node, bool]
 
 def _transposes(node: Node) -> bool:
     dims = [dim % 2 for dim in internals.tree_leaves(node.args[1:]) if isinstance(dim, int)]
-    swaps = {aten.t.default: True, aten.permute.default: dims == [1, 0], aten.transpose.int: len(set(dims)) == 2}
-    return swaps.get(node.target, False)
+    if node.target is aten.permute.default:
+        return dims == [1, 0]
+    return node.target is aten.t.default or (node.target is aten.transpose.int and len(set(dims)) == 2)
 
 
 def _is_main_diagonal(node: Node, matrix: Any, first: int) -> bool:
@@ -87,7 +88,8 @@ class Columns:
             copied = all(user.target in RULES and not getattr(user.target, "is_view", False) for user in sink.users)
             return (copied or sink.target is aten.diagonal_copy.default) and _is_main_diagonal(sink, example(source), 1)
         either_way = sink.target in (*_ALONG, aten.nll_loss_forward.default, aten.mean.default, aten.sym_size.int)
-        return either_way or (not self.turned[source] and internals.packet(sink.target) in DIMS_AT)
+        as_it_is = not self.turned[source] and example(source).is_contiguous()
+        return either_way or (as_it_is and internals.packet(sink.target) in DIMS_AT)
 
     def _crosses_rows(self, node: Node) -> bool:
         if node.target not in (*_ALONG, *_SOFTMAXES) or node.args[0] not in self.turned:
@@ -221,12 +223,10 @@ class Columns:
         erase_unused([*sources, *items, *self._values.values()])
 
 
-def write_by_rows(product: Node) -> bool:
-    """Returns whether there was any work on columns."""
+def write_by_rows(product: Node) -> None:
     if not (found := Columns(product)).are_used():
-        return False
+        return
     split_statistics(product.graph, [node for node in found.turned if node.target in _SOFTMAXES])
     for loss in (sink for sink in found.sinks if sink.target is aten.nll_loss_forward.default):
         split_loss(loss)
     Columns(product).rewrite()
-    return True

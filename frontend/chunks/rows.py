@@ -265,7 +265,8 @@ class RowUses:
                 if not self.fits(user, found - totals) or (multiplies and is_forward(user)):
                     return None
                 found.add(user)
-                totals.update([user] * self.is_total(user, found))
+                if self.is_total(user, found):
+                    totals.add(user)
                 several = isinstance(user.meta["val"], tuple | list)
                 wide = self.is_wide(user) and not multiplies and user not in totals
                 # A loop cannot return a view, such as one column.

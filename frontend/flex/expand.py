@@ -114,18 +114,35 @@ def _calls(module: GraphModule, options: Options) -> list[Node]:
     return [node for node in module.graph.nodes if node.target in _FORMULAS and options.products != "library"]
 
 
-def drop_unread_lists(module: GraphModule, options: Options) -> None:
+def _mask_at(call: Node) -> int:
+    return list(inspect.signature(_FORMULAS[call.target]).parameters).index("block_mask")
+
+
+def _keep_lists(call: Node, of_keys: bool) -> None:
     """The formulas read a `BlockMask`'s lists of keys, so its others need not be computed or saved."""
-    for call in _calls(module, options):
-        at = list(inspect.signature(_FORMULAS[call.target]).parameters).index("block_mask")
-        parts, before = cast(Any, call.args[at]), call.all_input_nodes
-        call.update_arg(at, flex_adapter.MaskParts.of(parts).alone(len(parts)))
-        _erase_unused(before)
+    parts, before = cast(Any, call.args[_mask_at(call)]), call.all_input_nodes
+    mask = flex_adapter.MaskParts.of(parts)
+    call.update_arg(_mask_at(call), (mask if of_keys else mask._replace(partial=(), full=())).alone(len(parts)))
+    _erase_unused(before)
+
+
+def agree_on_lists(joint: GraphModule, options: Options) -> None:
+    """A call that stays unfused reads no lists, so the other pass must not read them either."""
+    groups: dict[tuple[Any, ...], list[Node]] = {}
+    for call in _calls(joint, options):
+        _keep_lists(call, of_keys=True)
+        if lists := flex_adapter.MaskParts.of(cast(Any, call.args[_mask_at(call)])).partial:
+            groups.setdefault(lists, []).append(call)
+    for group in groups.values():
+        inputs = ([node for node in call.all_input_nodes if not _holds_graph(joint, node)] for call in group)
+        if not all(_trace(joint, call, own, options) for call, own in zip(group, inputs, strict=True)):
+            for call in group:
+                _keep_lists(call, of_keys=False)
 
 
 def expand_flex_attention(module: GraphModule, options: Options) -> None:
-    drop_unread_lists(module, options)
     for call in _calls(module, options):
+        _keep_lists(call, of_keys=True)
         operands = examples(call.args[:3])
         if {x.dtype for x in operands} in _DTYPES and all(internals.size_hint(x.numel()) for x in operands):
             inputs = [node for node in call.all_input_nodes if not _holds_graph(module, node)]

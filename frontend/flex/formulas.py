@@ -1,6 +1,6 @@
 """What `flex_attention` and its gradient compute, in plain torch.
 
-Eager is the definition, but that it ignores a `BlockMask`'s lists. Scores are at least f32 from the start, and the
+These follow eager, except that they also read a `BlockMask`'s lists. Scores are at least f32 from the start, and the
 log-sum and the maximum are in base 2.
 """
 
@@ -74,11 +74,16 @@ def _at_each_score(mod: Mod, like: Tensor, *tensors: Tensor, out_dims: Any = 0) 
     return mod(*(torch.arange(size, device=like.device) for size in like.shape), *tensors)
 
 
-def _is_listed(scores: Tensor, counts: Tensor, columns: Tensor, block: tuple[int, int]) -> Tensor:
+def _is_listed(scores: Tensor, lists: Sequence[Tensor], block: tuple[int, int]) -> Tensor:
     """Whether a score's block is among the first `counts` of the `columns` in its row of blocks."""
-    rows, length = scores.shape[2:]
+    (counts, columns), (rows, length) = lists, scores.shape[2:]
     blocks, places = (torch.arange(n, device=scores.device) for n in (-(-length // block[1]), columns.shape[-1]))
     table = ((columns[..., None, :] == blocks[:, None]) & (places < counts[..., None, None])).any(-1)
+    table = table[(None,) * (4 - table.dim())]
+    for dim, count in enumerate(scores.shape[:2]):
+        # A mask that was made for another number of batches or heads is cut short, or repeated.
+        if table.shape[dim] != 1 and table.shape[dim] != count:
+            table = table.index_select(dim, torch.arange(count, device=scores.device) % table.shape[dim])
     table = table[..., None, :, None].expand(*table.shape[:-1], block[0], -1, block[1])
     return table.flatten(-2).flatten(-3, -2).narrow(-2, 0, rows).narrow(-1, 0, length)
 
@@ -87,8 +92,8 @@ def _visible(scores: Tensor, block_mask: Sequence[Any], captured: Sequence[Any])
     mask = flex_adapter.MaskParts.of(block_mask)
     visible: Tensor = _at_each_score(lambda *place: mask.mask_mod(*place, *captured), scores)
     if mask.partial:
-        visible = visible & _is_listed(scores, *mask.partial, mask.block)
-    return visible | _is_listed(scores, *mask.full, mask.block) if mask.full else visible
+        visible = visible & _is_listed(scores, mask.partial, mask.block)
+    return visible | _is_listed(scores, mask.full, mask.block) if mask.full else visible
 
 
 def _modified(scores: Tensor, visible: Tensor, score_mod: Mod, captured: Sequence[Any]) -> Tensor:

@@ -8,6 +8,7 @@
 This runs on Dynamo's graph, so that autograd derives the plain gradients too.
 """
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any, cast
@@ -129,6 +130,8 @@ def _fill_diagonal(node: Node) -> Respelled | None:
     while name_of(source) in _UNIFORM:
         source = max(source.all_input_nodes, key=lambda each: getattr(example_of(each), "ndim", -1))
     fits = internals.is_plain_fake(x) and x.dim() == 2 and x.is_floating_point() and x.element_size() > 1
+    # Eager rounds a number that is too large for the type, where `masked_fill_` may refuse it.
+    fits = fits and not torch.finfo(x.dtype).max < abs(cast(float, node.args[1])) < math.inf
     return (_mask_diagonal, node.args) if fits and name_of(source) in _PRODUCTS else None
 
 

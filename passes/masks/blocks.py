@@ -67,7 +67,7 @@ class Blocks:
         blocks, shape = self._elements(value, index, moving)
         if not moving:
             return Interval(blocks, blocks, shape[-2:] != (1, 1))
-        return Interval(*(self.w.table(kind, blocks, shape) for kind in ("min", "max")))
+        return Interval(self.w.table("min", blocks, shape), self.w.table("max", blocks, shape))
 
     def total(self, value: Value, index: Index) -> Value:
         """The sum of each block's elements. A block that the end cuts short repeats its last ones."""
@@ -131,7 +131,7 @@ class Blocks:
         if None in found and not (is_logic and any(each and each.is_tabled for each in found)):
             return None
         # A table says enough by itself.
-        known = [each or Interval(*(self.w.constant(end, DType.BOOL) for end in (0, 1))) for each in found]
+        known = [each or Interval(self.w.constant(0, DType.BOOL), self.w.constant(1, DType.BOOL)) for each in found]
         return (self.logic if is_logic else self._compared if name in COMPARISONS else self._computed)(name, known)
 
     def logic(self, name: str, found: list[Interval]) -> Interval:

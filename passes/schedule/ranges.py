@@ -113,7 +113,7 @@ def ranges_of(reductions: Collection[Node], axis: str, inner: Container[str]) ->
     found = [own for condition in conditions if (own := _range(condition, axis))]
     found = [own for own in found if not any(name in inner for name in own.first.free | own.end.free)]
     live = next((own for own in found if own.outside and _take_nothing(reductions, nodes, own.condition)), None)
-    listed = [own for condition in conditions if (own := _listing(condition, axis))]
+    listed = [listing for condition in conditions if (listing := _listing(condition, axis))]
     listed = [own for own in listed if not any(name in inner for name in own.word.free)]
     visited = [own for own in listed if own.outside and _take_nothing(reductions, nodes, own.condition)]
     return Ranges(live, [own for own in found if not own.outside], visited, [own for own in listed if not own.outside])

@@ -23,8 +23,8 @@ def _chosen(part: Part, rounds: int) -> Stage:
     fixed = plan_fixed(part)
     plans = [fixed] if fixed else (cpu if isinstance(situation.target, Cpu) else gpu).offers(part, rounds > 0)
     # A launch of teams may be refused, and nothing of its kernel must have run by then.
-    if situation.teams and rounds == MOST_ROUNDS and situation.neighbours == 1:
-        plans += filter(None, [plan_teams(part)])
+    if situation.teams and rounds == MOST_ROUNDS and situation.neighbours == 1 and (teams := plan_teams(part)):
+        plans.append(teams)
     spelled = with_states(part)
     candidates = [Stage(spelled, plan, rounds) for plan in plans]
     if len(candidates) > 1:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from braze.dialects.algebra import expr
-from braze.dialects.graph import Module, Op
+from braze.dialects.graph import Module, Op, Value
 from braze.dialects.ops.tensor import CONTRACT, coordinates
 from braze.dialects.types import TensorType
 from braze.passes.base import Pass
@@ -62,7 +62,7 @@ class FoldBatches(Pass):
     def run(self, module: Module) -> None:
         if module.kernels or module.attrs.get("braze.products") == "library":
             return
-        ops, after_scores = [], set()
+        ops, after_scores = [], set[Value]()
         for op in module.main.ops:
             if op.attrs.get("scores") or not after_scores.isdisjoint(op.operands):
                 after_scores.update(op.results if op.attrs.get("scores") or op.name != CONTRACT else ())

@@ -4,9 +4,10 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 from attending import BF16, near_float64, qkv
-from support import compile_afresh
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from support import check, compile_afresh
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
 from braze.tools.fuzz.torch_adapter import flex_gradients_on_a_cpu
 
@@ -111,3 +112,24 @@ def test_lists_decide_which_blocks_are_seen_and_which_are_masked(rows, block, dt
     with flex_gradients_on_a_cpu():
         graphs = near_float64(f, q, k, v, trains=rows > 1 and block != 128, products="fused")
     assert not any(graph.fallbacks or graph.library_calls for graph in graphs)
+
+
+@sweep
+def test_both_passes_read_the_lists_or_neither_does(device):
+    """The gradient of this `score_mod` cannot be traced. Each row's weights add up to 1 either way."""
+    columns = torch.tensor([[[[0, 1], [1, 0]]]], dtype=torch.int32, device=device)
+    mask = BlockMask.from_kv_blocks(torch.ones_like(columns[..., 0]), columns, BLOCK_SIZE=16)
+    q, k, v = (torch.randn(1, 2, 32, 16, device=device, requires_grad=True) for _ in range(3))
+    with flex_gradients_on_a_cpu():
+        run = compile_afresh(lambda *qkv: flex_attention(*qkv, lambda s, *_: F.mish(s), mask))
+        (gradient,) = torch.autograd.grad(run(q, k, v).sum(), v)
+    assert gradient.mean().item() == pytest.approx(1, abs=1e-3)
+
+
+@sweep
+@pytest.mark.parametrize(("batches", "heads"), [(4, 1), (1, 2)])
+def test_a_mask_for_other_batches_or_heads_still_fuses(device, batches, heads):
+    mask = create_block_mask(lambda b, h, i, j: i >= j, batches, heads, 200, 200, device)
+    q, k, v = (torch.randn(2, 4, 200, 16, device=device) for _ in range(3))
+    report = check(lambda *qkv: flex_attention(*qkv, block_mask=mask), q, k, v, products="fused", rtol=1e-4, atol=1e-4)
+    assert not report.graphs[0].fallbacks

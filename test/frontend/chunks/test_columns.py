@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from chunked import TWICE, compiled, loops, results
+from support import check
 
 import braze
 
@@ -117,3 +118,13 @@ def test_no_graph_stores_the_logits(device, f, dtype, depth):
     exact = results(f, [x.double() for x in args])
     for got, eager, wanted in list(zip(ours, results(f, args), exact, strict=True))[1:3]:
         assert (got - wanted).norm() <= 2 * (eager - wanted).norm()
+
+
+@sweep
+def test_views_of_a_transposed_result_keep_their_strides(device):
+    def f(a, b):
+        x = (a @ b.T).T.log_softmax(1).T
+        return x[:, :3], x[:, 3].as_strided((5,), (1,)) * 1
+
+    a, b, _ = inputs(device, columns=640)
+    check(f, a.detach(), b.detach(), products="fused")

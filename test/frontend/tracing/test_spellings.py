@@ -48,6 +48,7 @@ RESPELLED = {
 }
 KEPT = {
     "wrapped": lambda x, w, y: (x.flatten(0, 1) @ w).fill_diagonal_(0, True),
+    "filled_beyond": lambda x, w, y: (x[0, :1] @ w[:, :1]).half().fill_diagonal_(-1e9),
     "filled_cube": lambda x, w, y: (x @ w).fill_diagonal_(0),
     "filled_copy": lambda x, w, y: w.clone().fill_diagonal_(0),
     "hidden": picked_and_hidden,
