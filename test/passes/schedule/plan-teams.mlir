@@ -5,11 +5,11 @@
 
 // The teams that the device holds take the rows in turn.
 // CHECK-LABEL: func.func @used_again
-// CHECK: teams = true, tilings = [{axis = "i0", loop = true, programs = 16 : i64}, {axis = "i1", programs = "each", tile = 8192 : i64}]
+// CHECK: teams = true, tilings = [{axis = "i0", loop = true, programs = 16 : i64}, {axis = "i1", programs = "each", tile = 4096 : i64}]
 // LOOPS-LABEL: func.func @used_again
 // LOOPS: scf.for
 // LOOPS: "loop.meet"
-// LOOPS-SAME: count = 32
+// LOOPS-SAME: count = 64
 // LOOPS-NOT: "loop.grid"
 !t = tensor<64x262144xf32>
 func.func @used_again(%x: !t) -> !t {
