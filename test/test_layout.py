@@ -32,6 +32,7 @@ LAYERS = {
     "frontend/importer/rules": "irregular signals",
     "tools": "bench fuzz opinfo opt < codegen < cli",
     "tools/bench": "workloads < worker",
+    "tools/bench/workloads": "models < attention products",
     "tools/fuzz": "program templates < compare < attention < check command",
 }
 MOST_MODULES = 13

@@ -35,13 +35,13 @@ SUITES = {
     "attention-models": Suite(
         "wall time of training with attention written out, and with SDPA; needs transformers",
         "wall_us",
-        module="attention_models",
+        module="attention.models",
         backends=("expert", "braze"),
     ),
     "attention-variants": Suite(
         "device time of more spellings and shapes of attention",
         "device_us",
-        module="attention_variants",
+        module="attention.variants",
         backends=("expert", "braze"),
     ),
     "breadth": Suite(
@@ -65,13 +65,13 @@ SUITES = {
         "device time of three programs over products of many shapes, with and without the library",
         "device_us",
         batched=True,
-        module="product_shapes",
+        module="products.shapes",
         backends=("braze:products=library", "braze"),
     ),
     "product-variants": Suite(
         "device time and peak memory of more formats of weights, and more losses",
         "device_us",
-        module="product_variants",
+        module="products.variants",
         backends=("inductor", "braze"),
     ),
     "products": Suite(

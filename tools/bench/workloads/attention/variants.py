@@ -123,7 +123,8 @@ def flex_chosen_blocks_train() -> Work:
     chosen = randn(1, 8, 64, 64).argsort(-1).int()
     mask = BlockMask.from_kv_blocks(torch.full_like(chosen[..., 0], 8), chosen)
     f = functools.partial(flex_attention, block_mask=mask, enable_gqa=True)
-    return Work(f, qkv(1, 8, 8192, 128, groups=2, grad=True), True, streaming=False)
+    # Eager reads no lists, so its values are not comparable.
+    return Work(f, qkv(1, 8, 8192, 128, groups=2, grad=True), True, random=True, streaming=False)
 
 
 def window_train(length: int) -> Work:
