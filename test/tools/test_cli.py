@@ -82,3 +82,8 @@ def test_info_and_clearing_the_cache(tmp_path, monkeypatch, capsys):
     assert cli.main(["cache", "clear"]) == 0
     assert capsys.readouterr().out.startswith("deleted 2 entries")
     assert {path for path in tmp_path.rglob("*") if path.is_file()} == others
+
+
+def test_scaling_gives_a_row_for_each_size(capsys):
+    assert cli.main(["scaling", "10", "30"]) == 0
+    assert [row.split()[0] for row in capsys.readouterr().out.splitlines()] == ["ops", "10", "30"]

@@ -42,7 +42,7 @@ def _graph(ops: int) -> Any:
     for own in [{node: graph.node_copy(node) for node in parameters} for _ in range(layers)]:
         x = graph.graph_copy(traced, {first: x, **own})
     graph.output([x])
-    return argparse.Namespace(graph=graph)
+    return argparse.Namespace(graph=graph, meta={})
 
 
 def _seconds(ops: int) -> float:
@@ -110,9 +110,9 @@ def run(args: argparse.Namespace) -> int:
     if args.shapes:
         _run_shapes()
         return 0
-    torch.compiler.config.force_disable_caches = True
-    _seconds(10)
-    times = [_seconds(ops) for ops in args.ops]
+    with torch.compiler.config.patch(force_disable_caches=True):  # type: ignore[attr-defined]
+        _seconds(10)
+        times = [_seconds(ops) for ops in args.ops]
     print(f"{'ops':>8}  {'seconds':>8}  {'ratio':>6}")
     for ops, seconds in zip(args.ops, times, strict=True):
         print(f"{ops:>8,}  {seconds:>8.2f}  {seconds / times[0]:>6.1f}")
