@@ -12,6 +12,7 @@ from braze.dialects.algebra import expr
 from braze.dialects.target import Gpu
 from braze.passes.nest.nest import Nest, Node, reachable, scanned_axes
 from braze.passes.nest.ragged import ragged_axes
+from braze.passes.schedule.cores import is_product
 from braze.passes.schedule.plan import power_above
 from braze.passes.schedule.situation import LONG, Situation
 
@@ -116,6 +117,8 @@ class Part:
         few = {name for name in chosen if extents.get(name) in range(2, MOST_CASES + 1)}
         few -= set() if self.accumulations else self._interleaved(few)
         odd = {name for name in self.bound if extents[name] in (3, 5, 6, 7)}
+        depths = (node.axes[0] for node in self.accumulations if is_product(node) and len(node.axes) == 1)
+        odd |= {name for name in depths if extents[name] == 2}
         short = few | odd - self._interleaved(odd - self.ordered)
         cases: set[str] = set()
         for name in (name for name in reversed(extents) if name in short):

@@ -15,13 +15,25 @@ MOST_COUNT = 1 << 20
 
 # Four quotients, from dividends ($4..), divisors ($8..) and their reciprocals ($12..). One step of correction by the
 # exact remainder rounds correctly unless something underflows or is not finite. Then a quotient is tiny (under 2^-60)
-# or NaN, and all four are divided in the ordinary way. A dividend of zero needs only the product.
+# or NaN.
 _QUICK_QUOTIENTS = [
-    f"setp.neu.f32 some, ${at + 4}, 0f00000000; mul.rn.f32 ${at}, ${at + 4}, ${at + 12}; neg.f32 t, ${at + 8}; "
-    f"fma.rn.f32 t, ${at}, t, ${at + 4}; @some fma.rn.f32 ${at}, t, ${at + 12}, ${at}; abs.f32 t, ${at}; "
-    "selp.f32 least, 0f21800000, 0f00000000, some; "
-    + ("setp.ge.and.f32 quick, t, least, quick;" if at else "setp.ge.f32 quick, t, least;")
-    for at in _FOUR
+    *(
+        f"mul.rn.f32 ${at}, ${at + 4}, ${at + 12}; neg.f32 t, ${at + 8}; fma.rn.f32 t, ${at}, t, ${at + 4}; "
+        f"fma.rn.f32 ${at}, t, ${at + 12}, ${at}; abs.f32 t, ${at}; "
+        + ("setp.ge.and.f32 quick, t, 0f21800000, quick;" if at else "setp.ge.f32 quick, t, 0f21800000;")
+        for at in _FOUR
+    ),
+    "@quick bra DONE;",
+]
+# Most such dividends are zeros, which need only the product. Otherwise all four are divided in the ordinary way.
+_OF_ZEROS = [
+    *(
+        f"setp.neu.f32 some, ${at + 4}, 0f00000000; @!some mul.rn.f32 ${at}, ${at + 4}, ${at + 12}; abs.f32 t, ${at}; "
+        "selp.f32 least, 0f21800000, 0f00000000, some; "
+        + ("setp.ge.and.f32 quick, t, least, quick;" if at else "setp.ge.f32 quick, t, least;")
+        for at in _FOUR
+    ),
+    "@quick bra DONE;",
 ]
 # A loop, since the assembler leaves this code in the way of the rest, where it must be fetched to be jumped over.
 _ORDINARY_QUOTIENTS = [
@@ -34,26 +46,14 @@ SHARED_DIVISION = " ".join(
     [
         "{ .reg .pred quick, some; .reg .f32 t, least, d<4>; .reg .u32 left;",
         *_QUICK_QUOTIENTS,
-        "@quick bra DONE;",
+        *_OF_ZEROS,
         *_ORDINARY_QUOTIENTS,
         "DONE: }",
     ]
 )
 # The same quotients, as the files of release 0.1.0 spell them. The simulator must still know this text.
-STORED_DIVISION = " ".join(
-    [
-        "{ .reg .pred quick; .reg .f32 t;",
-        *(
-            f"mul.rn.f32 ${at}, ${at + 4}, ${at + 12}; neg.f32 t, ${at + 8}; fma.rn.f32 t, ${at}, t, ${at + 4}; "
-            f"fma.rn.f32 ${at}, t, ${at + 12}, ${at}; abs.f32 t, ${at}; "
-            + ("setp.ge.and.f32 quick, t, 0f21800000, quick;" if at else "setp.ge.f32 quick, t, 0f21800000;")
-            for at in _FOUR
-        ),
-        "@quick bra DONE;",
-        *(f"div.rn.f32 ${at}, ${at + 4}, ${at + 8};" for at in _FOUR),
-        "DONE: }",
-    ]
-)
+_DIVISIONS = [f"div.rn.f32 ${at}, ${at + 4}, ${at + 8};" for at in _FOUR]
+STORED_DIVISION = " ".join(["{ .reg .pred quick; .reg .f32 t;", *_QUICK_QUOTIENTS, *_DIVISIONS, "DONE: }"])
 
 
 def _between(ops: GpuArithmetic, x: Tile, low: float, high: float) -> Tile:

@@ -1,5 +1,7 @@
 """Plans reductions across the contiguous axis, which keep a result for each element of a row."""
 
+import itertools
+
 from braze.dialects.algebra.expr import ceil_divide
 from braze.dialects.target import Gpu
 from braze.passes.nest.nest import Node
@@ -51,6 +53,9 @@ def plan_stacks(part: Part) -> Plan | None:
         return None
     height, columns, threads = part.size(down), part.size(part.rows), 32 * STACK_WARPS
     if not 0 < height <= MOST_STACKED or columns < AMPLE_COLUMNS * height**2 or any(map(is_product, part.nodes)):
+        return None
+    run = part.size(itertools.takewhile(part.rows.__contains__, part.order))
+    if run * part.heavy[0].node.dtype.itemsize < part.situation.target.sector_bytes:
         return None
     # A warp should read whole cache lines.
     least = max(1, 4 * part.vector // part.situation.target.vector_bytes)

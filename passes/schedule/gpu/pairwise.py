@@ -43,7 +43,9 @@ def _lane_axis(part: Part, space: frozenset[str]) -> str | None:
     long = [a for a in outer if part.extents[a] >= LEAST_LANES]
     reduced = [a for a in long if a in part.bound and part.extents[a] >= 4 * LEAST_LANES]
     stored = next(access for access in part.accesses if access.node.op == "store").fastest
-    return max(reduced or [a for a in long if a == stored] or long, key=part.extents.__getitem__, default=None)
+    # Along a short one, a program would be a single warp with little to do.
+    along_stores = [a for a in long if a == stored and part.extents[a] >= 4 * LEAST_LANES]
+    return max(reduced or along_stores or long, key=part.extents.__getitem__, default=None)
 
 
 def plan_pairwise(part: Part, may_split: bool) -> Plan | None:

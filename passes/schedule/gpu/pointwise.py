@@ -7,6 +7,7 @@ from braze.passes.schedule.plan import power_above, power_below
 
 # Elements of one program's tile. A broadcast sum takes 2% longer with half as many, and 4% with twice.
 POINTWISE_TILE = 1024
+ODD_TILE, LIGHT_SHARE = 256, 32
 # Instructions for a column alone, from which a thread takes several rows.
 LEAST_SHARED_OPS = 6
 # It takes as many as bring its instructions down to what memory hides. More only scatter its accesses.
@@ -28,6 +29,11 @@ class Pointwise(Streaming):
     def least(self, axis: str, run: int = LEAST_RUN) -> int:
         # A transpose makes both its runs longer.
         return super().least(axis, 2 * LEAST_RUN if len(self.part.leading) > 1 else run)
+
+    def least_row_tile(self) -> int:
+        # Programs write parts of a sector wherever their tiles meet in an odd row. Light work can afford idle lanes.
+        odd = not self.part.aligned and len(self.part.leading) == 1
+        return ODD_TILE if odd and self.share >= LIGHT_SHARE else super().least_row_tile()
 
     def _shared(self, axis: str) -> int:
         """The instructions of a thread's own columns that are the same all along an axis."""

@@ -3,7 +3,7 @@
 from braze.passes.nest.nest import reachable
 from braze.passes.schedule.gpu.streaming import COLUMN_RUN, LEAST_RUN, SINGLE_PASS_ROW, Streaming, is_large
 from braze.passes.schedule.part import Part
-from braze.passes.schedule.plan import power_below
+from braze.passes.schedule.plan import Tiling, power_below
 
 # The longest row to keep in registers, by the number of long values that are kept. With half, `softmax_32k` takes
 # 13% longer.
@@ -30,11 +30,21 @@ class Rows(Streaming):
         return True
 
     def resident_limit(self) -> int:
+        if self.part.scanned and not self.part.aligned:
+            # A thread then has no neighbours to scan by itself, and every element is exchanged.
+            return SINGLE_PASS_ROW
         return self.room_for(self.reads) if self.part.scanned or reads_again(self.part) else super().resident_limit()
 
     def room_for(self, kept: int) -> int:
         wide = any(node.dtype.is_float and node.dtype.bits == 64 for node in self.part.nodes if node.free)
         return RESIDENT_ROW.get(max(kept, 1), SINGLE_PASS_ROW) // (2 if wide else 1)
+
+    def _whole(self, axis: str) -> Tiling:
+        """A row that would lie across two warps is two tiles for one, which needs no barrier to reduce it."""
+        part, whole = self.part, super()._whole(axis)
+        alone = part.bound == part.leading == {axis} and part.aligned and not (part.scanned or part.ordered)
+        spans_two = whole == Tiling(2 * 32 * part.vector) and part.is_static(axis) and self.share >= 2 * part.vector
+        return Tiling(whole.tile // 2, 2) if alone and spans_two and is_large(part) else whole
 
     def _holds_large_columns(self) -> bool:
         part = self.part

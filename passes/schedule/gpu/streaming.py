@@ -34,8 +34,8 @@ SINGLE_PASS_ROW = 8192
 LEAST_RUN, COLUMN_RUN = 64, 256
 # The elements from which columns are worth a long run and a split. Smaller work is bound by latency.
 LEAST_LARGE = 1 << 21
-# Up to this many, odd rows are held whole too: 48 x 64 x 49 then takes 4.4 us, and 6.1 with a split.
-MOST_SMALL = 1 << 20
+# Up to this many, odd rows of this length are held whole too: 48 x 64 x 49 then takes 4.4 us, and 6.1 with a split.
+MOST_SMALL, SMALL_ODD_ROW = 1 << 20, 6144
 # With fewer programs than this for each processor, long rows are split. `group_norm_silu` takes 34% longer with 4.
 LEAST_PROGRAMS = 2
 # The last program to arrive finishes a split reduction if that takes no more elements than this.
@@ -98,8 +98,10 @@ class Streaming(abc.ABC):
 
     def resident_limit(self) -> int:
         """The most elements that a program holds at once."""
-        is_small = self.part.size(self.part.largest) <= MOST_SMALL
-        return SINGLE_PASS_ROW if self.part.aligned or is_small else REDUCTION_TILE
+        return SINGLE_PASS_ROW if self.part.aligned else SMALL_ODD_ROW if self._is_small() else REDUCTION_TILE
+
+    def _is_small(self) -> bool:
+        return self.part.size(self.part.largest) <= MOST_SMALL
 
     def usual_tile(self) -> int:
         return REDUCTION_TILE
@@ -124,6 +126,10 @@ class Streaming(abc.ABC):
     def least_whole_tile(self) -> int:
         """Of the contiguous axis, where several tiles hold it whole."""
         return 64
+
+    def least_row_tile(self) -> int:
+        """Of a contiguous axis that programs share, where a smaller tile would leave fewer lanes idle."""
+        return LEAST_RUN // self.itemsize if self.part.aligned and len(self.part.leading) == 1 else 64
 
     def row_room(self, axis: str, room: int) -> int:
         """The most lanes for an axis of rows, if the tile has `room` for so many."""
@@ -237,8 +243,7 @@ class Streaming(abc.ABC):
     def _row_lanes(self, axis: str, room: int) -> int:
         extent = self.part.extents[axis]
         tile = min(self.row_room(axis, room), power_above(extent))
-        run = LEAST_RUN // self.itemsize if self.part.aligned and len(self.part.leading) == 1 else 64
-        return snug(extent, tile, least=run if axis in self.part.leading else 1)
+        return snug(extent, tile, least=self.least_row_tile() if axis in self.part.leading else 1)
 
     def _left_for(self, axis: str, beside: int) -> int:
         """The room for an axis of rows. Slower axes that are reduced come first, or few programs would walk them."""
@@ -249,7 +254,9 @@ class Streaming(abc.ABC):
         slower = max(part.size(space & waiting) for space in part.spaces if axis in space)
         # Where the faster axes are whole and short, its lanes make the run.
         run = 2 * LEAST_RUN // self.itemsize if all(tiling.resident for tiling in self.tilings.values()) else 1
-        return max(self.tile // max(slower, 1), min(self.tile, run)) // beside
+        # Small work needs programs more than it needs long runs.
+        most = min(self.tile, self.limit // max(slower, 1)) if self._is_small() else self.tile
+        return max(self.tile // max(slower, 1), min(most, run)) // beside
 
     def _tiling(self, axis: str) -> Tiling:
         part, extent = self.part, self.part.extents[axis]

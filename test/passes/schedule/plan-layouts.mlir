@@ -75,11 +75,11 @@ func.func @short_sum(%x: !x) -> tensor<4096x512xf32> {
 
 // -----
 
-// Long code leaves a thread four elements, where a plain sum gives it sixteen.
+// Long code leaves a thread four elements, where a plain sum gives it sixteen, in a row that one warp holds.
 // CHECK-LABEL: @heavy
 // CHECK: programs = "each", tile = 4 : i64}, {axis = "i1", tile = 256 : i64}], warps = 8
 // CHECK-LABEL: @light
-// CHECK: programs = "each", tile = 8 : i64}, {axis = "i1", tile = 256 : i64}], warps = 4
+// CHECK: programs = "each", tile = 8 : i64}, {axis = "i1", tile = 128 : i64, unroll = 2 : i64}], warps = 4
 !x = tensor<65536x256xf32>
 !s = tensor<65536xf32>
 func.func @heavy(%x: !x) -> !s {
