@@ -1,8 +1,9 @@
 // What is printed reads back, and prints the same again.
 // RUN: opt-tool --split-input-file --mlir-print-debuginfo %s -o %t.once
 // RUN: opt-tool --split-input-file --mlir-print-debuginfo %t.once -o %t.twice
-// RUN: diff %t.once %t.twice
 // RUN: FileCheck %s < %t.twice
+// Last, since lit's own diff replaces PYTHONPATH for the lines after it.
+// RUN: diff %t.once %t.twice
 
 // Symbols, the target and types. Expressions come back in canonical form, and contiguous strides are left out.
 // CHECK: braze.processors = 108 : i64, braze.symbols = {s0 = {divisor = 4 : i64, hint = 64 : i64, min = 4 : i64}}, braze.target = "sm_80"

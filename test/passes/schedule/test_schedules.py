@@ -197,4 +197,6 @@ def test_a_thread_takes_short_columns_whole(device):
         return x.softmax(1), *x.max(1), x.var(1)
 
     x = awkward_rows(device)[:, [0, 3, 20, 77, 130, 149, 150, 169, 170, 190, 199, 202]].T.repeat(2, 1, 401)
+    # A GPU's variance needs the sum to be in range.
+    x[..., 8::12] /= 16
     assert "tt.reduce" not in "".join(kernel.ttir for kernel in check(f, x, rtol=1e-3, atol=1e-5).graphs[0].kernels)
