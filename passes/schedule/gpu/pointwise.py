@@ -32,8 +32,11 @@ class Pointwise(Streaming):
 
     def least_row_tile(self) -> int:
         # Programs write parts of a sector wherever their tiles meet in an odd row. Light work can afford idle lanes.
-        odd = not self.part.aligned and len(self.part.leading) == 1
-        return ODD_TILE if odd and self.share >= LIGHT_SHARE else super().least_row_tile()
+        part = self.part
+        splits_sectors = part.extents[part.order[0]] * self.itemsize % part.situation.target.sector_bytes
+        if len(part.leading) > 1 or (part.aligned and not splits_sectors):
+            return super().least_row_tile()
+        return ODD_TILE if self.share >= LIGHT_SHARE and not part.aligned else LEAST_RUN
 
     def _shared(self, axis: str) -> int:
         """The instructions of a thread's own columns that are the same all along an axis."""

@@ -122,3 +122,14 @@ func.func @stacks(%x: !t) -> !t {
   %s = "braze.sub"(%x, %m) : (!t, tensor<1x98304xbf16>) -> !t
   return %s : !t
 }
+
+// -----
+
+// Tiles of 16 would fit more closely, but would meet inside the sectors of every other row.
+// CHECK-LABEL: @rows_that_split_sectors
+// CHECK: {axis = "i1", tile = 128 : i64}]
+!x = tensor<65536x100xf32>
+func.func @rows_that_split_sectors(%x: tensor<65536x100xf32, {strides = [200, 1]}>) -> !x {
+  %y = "braze.cos"(%x) : (tensor<65536x100xf32, {strides = [200, 1]}>) -> !x
+  return %y : !x
+}
