@@ -29,6 +29,7 @@ OWN_ENTRIES = {
     f"{_AOT_CACHE}:AOTAutogradCache.find_guarded_entry": "08ccb6bd40a3",
     f"{_AOT_CACHE}:AOTAutogradCache._write_to_local_cache": "c6dae06eb19f",
     f"{_AOT_CACHE}:AOTAutogradCache.save": "c8d2515258c4",
+    f"{_AOT_CACHE}:AOTAutogradCache._handle_save_error": "e42e6aa24d7b",
 }
 # Without it, a key takes longer to work out.
 QUICK_KEYS = {
@@ -94,8 +95,18 @@ def _replaced(targets: Mapping[str, str], **replacements: Any) -> Iterator[None]
 
 
 def entries_kept_by(read: Callable[..., Iterator[Any]], write: Callable[[str, bytes], None]) -> Any:
-    """Inside, these stand for the folder of AOTAutograd's cache."""
-    return _replaced(OWN_ENTRIES, iterate_over_candidates=read, _write_to_local_cache=write)
+    """Inside, these stand for the folder of AOTAutograd's cache. A lack of memory while it saves is raised."""
+    from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
+
+    usual = AOTAutogradCache._handle_save_error
+
+    def failed(error: Exception, *args: Any, **kwargs: Any) -> None:
+        # torch would log it as a graph that cannot be pickled.
+        if isinstance(error, MemoryError):
+            raise error
+        usual(error, *args, **kwargs)
+
+    return _replaced(OWN_ENTRIES, iterate_over_candidates=read, _write_to_local_cache=write, _handle_save_error=failed)
 
 
 def entries_handed_to(save: Callable[..., None]) -> Any:

@@ -10,7 +10,7 @@ from braze.dialects.ops.callees import callee
 from braze.dialects.ops.host import NAMING, bursts_of, is_bufferized, may_burst, read_values, stream_count, type_of
 from braze.dialects.target import Cpu
 from braze.passes.base import Pass
-from braze.passes.host.capture import REPLAY_US, Costs, is_elsewhere, is_step, is_variable, obstacle, obstacles
+from braze.passes.host.capture import REPLAY_US, Costs, is_elsewhere, is_step, is_variable, obstacles
 from braze.passes.host.footprint import Sizes, footprint
 
 # A burst must save the host this many times what it takes to launch.
@@ -23,9 +23,9 @@ MOST_COPIED_BYTES = 2 << 20
 MOST_STEPS = 48
 
 
-def _joiners(module: Module) -> set[Op]:
+def _joiners(module: Module, refused: set[Op]) -> set[Op]:
     """The ops that may stand in a burst, or round one."""
-    refused, read, sizes = {op for op, _ in obstacles(module)}, read_values(module.main), Sizes(module)
+    read, sizes = read_values(module.main), Sizes(module)
 
     def copied_bytes(op: Op) -> int:
         is_copied = op.name == "host.call" and not callee(op.attrs["target"]).takes_buffers
@@ -60,9 +60,9 @@ def _changes(module: Module) -> list[int]:
     return changes
 
 
-def _runs(module: Module) -> Iterator[list[Op]]:
+def _runs(module: Module, refused: set[Op]) -> Iterator[list[Op]]:
     """All the ops, in runs. One that has several may hold all its buffers at once, within the program's peak."""
-    changes, joiners = _changes(module), _joiners(module)
+    changes, joiners = _changes(module), _joiners(module, refused)
     room = SPARE_BYTES + max(0, *itertools.accumulate(changes))
     run: list[Op] = []
     held = hoarded = steps = 0
@@ -106,10 +106,11 @@ class MarkBursts(Pass):
         costs = Costs(module)
         if self.when == "auto" and costs.is_bound_by_device():
             return
-        if not obstacle(module) and (self.when == "always" or not costs.is_too_large()):
+        refused = {op for op, _ in obstacles(module)}
+        if not refused and (self.when == "always" or not costs.is_too_large()):
             return
         ops, numbers = [], itertools.count()
-        for run in _runs(module):
+        for run in _runs(module, refused):
             steps = list(filter(is_step, run))
             # Patching a launch costs as much as making it.
             saved = sum(costs.host_us(op) for op in steps if not any(map(is_variable, op.operands)))

@@ -4,7 +4,6 @@ from braze.dialects.target import Cpu
 from braze.passes.schedule import cpu, gpu
 from braze.passes.schedule.cost import launches_us
 from braze.passes.schedule.fixed import plan_fixed
-from braze.passes.schedule.gpu.teams import plan_teams
 from braze.passes.schedule.part import Part
 from braze.passes.schedule.rewrites.copies import copy_operands
 from braze.passes.schedule.rewrites.corrections import add_corrections
@@ -13,7 +12,7 @@ from braze.passes.schedule.rewrites.pieces import pieces
 from braze.passes.schedule.rewrites.scan import split_scans
 from braze.passes.schedule.rewrites.split import split_reductions
 from braze.passes.schedule.rewrites.states import with_states
-from braze.passes.schedule.stage import MOST_ROUNDS, Draft, Stage, Stages, in_launches
+from braze.passes.schedule.stage import Draft, Stage, Stages, in_launches
 
 REWRITES = (copy_operands, add_corrections, split_scans, split_reductions, finish_by_last_arrival)
 
@@ -21,10 +20,7 @@ REWRITES = (copy_operands, add_corrections, split_scans, split_reductions, finis
 def _chosen(part: Part, rounds: int) -> Stage:
     situation = part.situation
     fixed = plan_fixed(part)
-    plans = [fixed] if fixed else (cpu if isinstance(situation.target, Cpu) else gpu).offers(part, rounds > 0)
-    # A launch of teams may be refused, and nothing of its kernel must have run by then.
-    if situation.teams and rounds == MOST_ROUNDS and situation.neighbours == 1 and (teams := plan_teams(part)):
-        plans.append(teams)
+    plans = [fixed] if fixed else (cpu if isinstance(situation.target, Cpu) else gpu).offers(part, rounds)
     spelled = with_states(part)
     candidates = [Stage(spelled, plan, rounds) for plan in plans]
     if len(candidates) > 1:

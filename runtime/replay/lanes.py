@@ -57,13 +57,16 @@ class Pool:
         with contextlib.suppress(RuntimeError):
             torch_adapter.end_pool(self._device, self._id)
 
+    def _snapshot(self) -> list[dict[str, Any]]:
+        found: list[dict[str, Any]] = torch.cuda.memory_snapshot(self._id, include_traces=False)
+        return found
+
     def segments(self) -> list[range]:
         """The addresses that it owns."""
-        found = torch.cuda.memory_snapshot(self._id, include_traces=False)
-        return [range(segment["address"], segment["address"] + segment["total_size"]) for segment in found]
+        return [range(segment["address"], segment["address"] + segment["total_size"]) for segment in self._snapshot()]
 
     def is_occupied(self) -> bool:
-        return any(segment["allocated_size"] for segment in torch.cuda.memory_snapshot(self._id, include_traces=False))
+        return any(segment["allocated_size"] for segment in self._snapshot())
 
     def owns(self, spans: Iterable[range]) -> bool:
         segments = self.segments()

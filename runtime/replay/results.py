@@ -11,15 +11,10 @@ import torch
 
 from braze.dialects.ops.callees import callee
 from braze.runtime.compat import torch_adapter
-from braze.runtime.signatures.layouts import Layout
+from braze.runtime.signatures.layouts import Layout, span
 
 # One for each result, or `None` for a result that may lie anywhere.
 Buffers = Sequence[torch.Tensor | None]
-
-
-def _span(tensor: torch.Tensor) -> int:
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.numel() and last + 1
 
 
 def _takes_buffers(name: str) -> bool:
@@ -33,7 +28,7 @@ def _call_with(op: Any, buffers: list[torch.Tensor], args: Sequence[Any], kwargs
 
     def supply(wanted: torch.Tensor) -> torch.Tensor | None:
         for at, buffer in enumerate(buffers):
-            if buffer.dtype is wanted.dtype and _span(buffer) == _span(wanted):
+            if buffer.dtype is wanted.dtype and span(buffer) == span(wanted):
                 return torch_adapter.reinterpret(buffers.pop(at), tuple(wanted.shape), wanted.stride(), 0)
         return None
 

@@ -89,10 +89,15 @@ def conform(value: Any, layout: Layout, what: str, addressed: bool, fresh: bool)
     return value if aligned and layout.addresses_like(value) else layout.copy_of(value)
 
 
+def span(tensor: torch.Tensor) -> int:
+    """The elements of memory from its first to past its last."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.numel() and last + 1
+
+
 def may_overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
     def end(tensor: torch.Tensor) -> int:
-        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-        return tensor.data_ptr() + (last + 1) * tensor.element_size()
+        return tensor.data_ptr() + span(tensor) * tensor.element_size()
 
     if a.device != b.device or not (a.numel() and b.numel()):
         return False

@@ -8,12 +8,14 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from support import assert_same, compile_afresh
 
 import braze
+from braze.frontend.compat import aot_cache
 
 PAIRWISE = (Path(__file__).parents[2] / "examples" / "pairwise.mlir").read_text()
 
@@ -61,6 +63,17 @@ def test_a_compile_that_is_cut_short(error, points, device, tmp_path, monkeypatc
         assert isinstance(getattr(caught.value, "inner_exception", caught.value), error), at
         assert gc.isenabled()
         assert_same(compiled(x, w), f(x, w), f"after call {at}")
+
+
+def test_a_failure_to_store_a_graph_is_raised_only_if_memory_ran_out(device, tmp_path, monkeypatch):
+    x = torch.randn(5, device=device)
+    monkeypatch.setenv("BRAZE_CACHE_DIR", str(tmp_path))
+    with mock.patch.object(aot_cache, "_last_compile", side_effect=MemoryError), pytest.raises(Exception) as caught:
+        compile_afresh(torch.sin)(x)
+    assert isinstance(caught.value.inner_exception, MemoryError)
+    with mock.patch.object(aot_cache, "_last_compile", side_effect=ValueError) as storing:
+        assert_same(compile_afresh(torch.cos)(x), x.cos())
+    assert storing.called
 
 
 @pytest.mark.usefixtures("each_target")

@@ -5,5 +5,5 @@ from braze.passes.schedule.part import Part
 from braze.passes.schedule.plan import Plan
 
 
-def offers(part: Part, may_split: bool) -> list[Plan]:
-    return [CpuPlanner(part, may_split).plan()]
+def offers(part: Part, rounds: int) -> list[Plan]:
+    return [CpuPlanner(part, may_split=rounds > 0).plan()]

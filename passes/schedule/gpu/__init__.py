@@ -15,9 +15,11 @@ from braze.passes.schedule.gpu.rows import Rows
 from braze.passes.schedule.gpu.segments import Segmented
 from braze.passes.schedule.gpu.states import StateScan
 from braze.passes.schedule.gpu.streaming import Finishing, Streaming
+from braze.passes.schedule.gpu.teams import plan_teams
 from braze.passes.schedule.gpu.vectors import MatrixVector
 from braze.passes.schedule.part import Part
 from braze.passes.schedule.plan import Plan, Tiling
+from braze.passes.schedule.stage import MOST_ROUNDS
 
 STREAMING = (Pointwise, Segmented, StateScan, Downward, ColumnPartials, MatrixVector, Rows)
 
@@ -36,7 +38,15 @@ def finishing_plan(part: Part, rows: Mapping[str, Tiling], warps: int) -> Plan:
     return _kind(part, may_split=False)(part, False, Finishing(rows, warps)).plan()
 
 
-def offers(part: Part, may_split: bool) -> list[Plan]:
+def offers(part: Part, rounds: int) -> list[Plan]:
+    """`rounds` is how many more times the work may be split."""
+    # A launch of teams may be refused, and nothing of its kernel must have run by then.
+    is_whole = part.situation.teams and rounds == MOST_ROUNDS and part.situation.neighbours == 1
+    teams = plan_teams(part) if is_whole else None
+    return _independent(part, rounds > 0) + ([teams] if teams else [])
+
+
+def _independent(part: Part, may_split: bool) -> list[Plan]:
     """Lanes cannot compete with tensor cores, which all products but those in full f32 have."""
     if part.ragged:
         return [plan_streaming(part, may_split)]

@@ -13,7 +13,7 @@ from braze.dialects.mlir.lowered import MEETING_THREADS
 from braze.dialects.target import Gpu
 from braze.passes.schedule.cores import is_product
 from braze.passes.schedule.gpu.rows import Rows, reads_again
-from braze.passes.schedule.gpu.streaming import snug, stores_reduced_axes
+from braze.passes.schedule.gpu.streaming import COLUMN_RUN, snug, stores_reduced_axes
 from braze.passes.schedule.part import Part
 from braze.passes.schedule.plan import Constraints, Plan, Tiling, power_above, power_below
 
@@ -23,7 +23,6 @@ HELD_VALUES = 32
 WARPS, MOST_MEMBERS = 4, 256
 # Work that would leave processors idle takes smaller tiles, down to this.
 LEAST_TILE = 2048
-LEAST_RUN = 256
 
 
 def can_meet(part: Part) -> bool:
@@ -81,7 +80,7 @@ def plan_teams(part: Part) -> Plan | None:
     room = min(32 * warps * each, max(LEAST_TILE, power_below(part.size(part.order) // alone.processors)))
     lanes, tilings = 32 * warps * part.vector, {}
     for axis in (axis for axis in part.order if axis in part.bound):
-        least = LEAST_RUN // alone.itemsize if axis in part.leading else 1
+        least = COLUMN_RUN // alone.itemsize if axis in part.leading else 1
         block = snug(part.extents[axis], min(room, power_above(part.extents[axis])), least)
         # A thread merges its copies before any lanes are reduced.
         tile = block if axis in part.leading else min(block, max(lanes, 1))
