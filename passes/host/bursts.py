@@ -13,6 +13,9 @@ from braze.passes.base import Pass
 from braze.passes.host.capture import REPLAY_US, Costs, is_elsewhere, is_step, is_variable, obstacles
 from braze.passes.host.footprint import Sizes, footprint
 
+# Bursts hold no buffers, so they allow for a host that is this much slower than the model's. GPT-2's training graphs, at
+# ratios of 5 and 5.5, take 20.8 ms without bursts on an H200's host, and 16.9 with them.
+SLOWEST_HOST = 8
 # A burst must save the host this many times what it takes to launch.
 LEAST_GAIN = 2
 # What a burst may add to the peak: the least that torch's allocator reserves at a time.
@@ -80,7 +83,7 @@ def _runs(module: Module, refused: set[Op]) -> Iterator[list[Op]]:
 
 @dataclass(frozen=True)
 class MarkBursts(Pass):
-    """In a program that cannot be captured, or would hold too much memory, number the runs of steps to replay.
+    """In a program that cannot be captured whole, or would not repay that, number the runs of steps to replay.
 
     A burst is launches and library calls, with its allocations before it and its releases after. Its calls' results are
     allocated before it too. So its graph holds only scratch, and it ends where it would raise the program's peak. With
@@ -104,10 +107,10 @@ class MarkBursts(Pass):
         if stream_count(main) > 1 or bursts_of(main):
             return
         costs = Costs(module)
-        if self.when == "auto" and costs.is_bound_by_device():
+        if self.when == "auto" and costs.is_bound_by_device(SLOWEST_HOST):
             return
         refused = {op for op, _ in obstacles(module)}
-        if not refused and (self.when == "always" or not costs.is_too_large()):
+        if not refused and (self.when == "always" or not (costs.is_too_large() or costs.is_bound_by_device())):
             return
         ops, numbers = [], itertools.count()
         for run in _runs(module, refused):

@@ -18,7 +18,8 @@ PRODUCT_US = 12.0
 CALL_US = 25.0
 # Its time for a replayed call, to begin with.
 REPLAY_US = 15.0
-# The host has guards and its caller's work to do besides, and a newer device is quicker than the model's.
+# The host has guards and its caller's work to do besides, and a newer device is quicker than the model's. A whole graph
+# holds memory, so it is spent only where this much slower a host would hold the device up.
 HOST_MARGIN = 3
 # Fewer steps cost the host no more than the replay's own bookkeeping.
 FEWEST_STEPS = 3
@@ -171,9 +172,9 @@ class Costs:
         operations = product_operations(callee(op.attrs["target"]), types, self._sizes.values)
         return max(sum(map(self._sizes.estimate, types)) / rate, operations / PRODUCT_OPERATIONS_PER_US[wide])
 
-    def is_bound_by_device(self) -> bool:
+    def is_bound_by_device(self, margin: float = HOST_MARGIN) -> bool:
         steps = list(filter(is_step, self._module.main.ops))
-        return sum(map(self.load_us, steps)) > HOST_MARGIN * sum(map(self.host_us, steps))
+        return sum(map(self.load_us, steps)) > margin * sum(map(self.host_us, steps))
 
     def is_too_large(self) -> bool:
         return footprint(self._module, self._sizes).peak_bytes > MOST_BYTES

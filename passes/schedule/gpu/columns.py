@@ -7,9 +7,11 @@ from braze.dialects.target import Gpu
 from braze.passes.nest.nest import Node
 from braze.passes.schedule.cores import is_product
 from braze.passes.schedule.gpu.effort import instructions, thread_share
-from braze.passes.schedule.gpu.rows import Rows, reads_again
+from braze.passes.schedule.gpu.rows import MOST_PRODUCT_WARPS, Rows, reads_again
 from braze.passes.schedule.gpu.streaming import (
+    AMPLE_LANES,
     LEAST_RUN,
+    MOST_SUMMED_COPIES,
     SINGLE_PASS_ROW,
     Streaming,
     is_large,
@@ -33,8 +35,6 @@ PIPELINE, LEAST_TRIPS, MOST_SHARED = 3, 4, 0.6
 COLUMN_UNROLL = 2
 COLUMN_REGISTERS = 32
 REGISTER_FILE = 65536
-# With a product on its lanes, a tile has three axes, and more warps would exchange most of it: up to 3 times as long.
-PRODUCT_WARPS = 4
 # A thread takes whole columns of up to this many elements, if there are this many times their square. Statistics of
 # 32 x 98304 take 9 us so, and 22 with lanes down the columns; their gradient 12 and 29.
 MOST_STACKED, AMPLE_COLUMNS = 64, 64
@@ -145,6 +145,8 @@ class ColumnPartials(Rows):
     """Columns, while other reductions take the rows or the rows are stored: a norm's gradients, for one."""
 
     name = "column-partials"
+    # With 2, large kernels take up to 3 times as long.
+    product_warps = MOST_PRODUCT_WARPS
 
     @staticmethod
     def suits(part: Part) -> bool:
@@ -160,9 +162,13 @@ class ColumnPartials(Rows):
     def thread_lanes(self) -> int:
         return 8
 
-    def _warps(self) -> int:
-        multiplies = any(map(is_product, self.part.accumulations)) and not self.constraints.warps
-        return min(super()._warps(), PRODUCT_WARPS) if multiplies else super()._warps()
+    def _whole(self, axis: str) -> Tiling:
+        """As lanes, a short axis beside a long row would multiply the warps, and leave room for few programs."""
+        part = self.part
+        short = part.is_static(axis) and 0 < part.extents[axis] <= MOST_SUMMED_COPIES
+        if short and axis not in part.leading | part.scanned and self._beside(axis, lanes_only=True) >= AMPLE_LANES:
+            return Tiling(1, part.extents[axis])
+        return super()._whole(axis)
 
     def loop_lanes(self) -> int:
         return self.tile // 2

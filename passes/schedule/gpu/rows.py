@@ -1,6 +1,9 @@
 """Plans reductions and scans along rows. A row that fits stays in registers, and a longer one gets a loop."""
 
+import math
+
 from braze.passes.nest.nest import reachable
+from braze.passes.schedule.cores import Roles, is_product
 from braze.passes.schedule.gpu.streaming import COLUMN_RUN, LEAST_RUN, SINGLE_PASS_ROW, Streaming, is_large
 from braze.passes.schedule.part import Part
 from braze.passes.schedule.plan import Tiling, power_below
@@ -14,6 +17,8 @@ SHORT_ODD_ROWS = range(33, 257)
 # Long columns that a program holds: how many side by side, their most elements, and a thread's share. A softmax down
 # 256 x 201330 takes 133 us so, 225 with 16 columns, and 157 with twice the share.
 ABREAST, MOST_HELD, THREAD_HELD = 64, 24576, 64
+# With a product of matrices on its lanes, a tile has three axes, and more warps than this would exchange most of it.
+MOST_PRODUCT_WARPS = 4
 
 
 def reads_again(part: Part) -> bool:
@@ -24,6 +29,8 @@ def reads_again(part: Part) -> bool:
 
 class Rows(Streaming):
     name = "rows"
+    # In the place of too many. Over 12 kernels, 16 warps take 1.5 times as long, and 4 take 1.25 times.
+    product_warps = 2
 
     @staticmethod
     def suits(part: Part) -> bool:
@@ -58,6 +65,10 @@ class Rows(Streaming):
 
     def _warps(self) -> int:
         part, warps = self.part, super()._warps()
+        multiplies = any(is_product(node) and all(Roles.of(node)) for node in part.accumulations)
+        if multiplies and warps > MOST_PRODUCT_WARPS and not self.constraints.warps:
+            lanes = max(math.prod(self.tilings[axis].tile for axis in space) for space in part.spaces)
+            return min(warps, max(self.product_warps, lanes // (32 * THREAD_HELD)))
         odd = not part.aligned and part.bound == part.leading and part.size(part.bound) in SHORT_ODD_ROWS
         plain = not (self.split or part.scanned or self.constraints.warps) and self.share >= 16
         return 2 if odd and plain and warps == 4 else warps

@@ -114,3 +114,17 @@ func.func @with_attention(%q: !q, %x: !m, %w: tensor<2x8x8xf32>, %ends: tensor<2
 func.func private @flash(!q) -> !q attributes {braze.target = "aten._scaled_dot_product_flash_attention.default", braze.kind = "library", braze.effect, braze.args = [{operand = 0}, {operand = 0}, {operand = 0}, 0.5]}
 func.func private @efficient(!q) -> !q attributes {braze.target = "aten._scaled_dot_product_efficient_attention.default", braze.kind = "library", braze.effect, braze.args = [{operand = 0}, {operand = 0}, {operand = 0}, unit, false, 0.5]}
 func.func private @grouped(!m, tensor<2x8x8xf32>, tensor<2xi32>) -> !m attributes {braze.target = "aten._grouped_mm.default", braze.kind = "library", braze.args = [{operand = 0}, {operand = 1}, {operand = 2}]}
+
+// -----
+
+// Here the device takes about five times as long as the host. That is too long to spend a pool on, but not for bursts.
+// CHECK-LABEL: @between
+// CHECK-COUNT-3: burst = 0
+!m = tensor<1152x1152xf32>
+func.func @between(%x: !m, %w: !m) -> !m {
+  %a = call @mm(%x, %w) : (!m, !m) -> !m
+  %b = call @mm(%a, %w) : (!m, !m) -> !m
+  %c = call @mm(%b, %w) : (!m, !m) -> !m
+  return %c : !m
+}
+func.func private @mm(!m, !m) -> !m attributes {braze.target = "aten.mm.default", braze.kind = "library", braze.args = [{operand = 0}, {operand = 1}]}
