@@ -6,7 +6,6 @@ low, but no step should come in under it.
 
 import functools
 import math
-from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol, runtime_checkable
 
@@ -19,6 +18,8 @@ from braze.dialects.ops.host import type_of
 from braze.dialects.types import TensorType
 from braze.passes.host.capture import product_operations
 from braze.passes.nest.kernel import Kernel
+from braze.passes.nest.nest import Node
+from braze.passes.nest.ragged import ragged_axes
 from braze.runtime.devices.interface import Device
 from braze.runtime.signatures.layouts import extent_bytes
 
@@ -87,17 +88,49 @@ def floor_us(timer: Timer, load: Load, warm: bool) -> float:
     return max(moving, computing) / HEADROOM
 
 
+def _elements(access: Node, extents: Mapping[str, int], sizes: Mapping[str, int]) -> int:
+    """How many distinct elements a load or a store is sure to touch. All of a gather's indices may be the same."""
+    lengths = dict(extents)
+    for term in access.mask:
+        named = expr.symbols(term) - sizes.keys()
+        slope, rest = expr.factor_out(term, axis := min(named, default=""))
+        if named - {axis} or axis not in extents or slope not in (1, -1) or axis in expr.symbols(rest):
+            return 0
+        # The positions that it masks lie at one end of the axis.
+        least = expr.evaluate(rest, sizes) - (extents[axis] - 1) * (slope == -1)
+        lengths[axis] = max(0, lengths[axis] + min(0, least))
+    steps = []
+    for axis in access.free:
+        stride, rest = expr.factor_out(access.index, axis)
+        if not lengths[axis]:
+            return 0
+        if axis not in expr.symbols(rest) and expr.symbols(stride) <= sizes.keys():
+            steps.append((abs(expr.evaluate(stride, sizes)), lengths[axis]))
+    count = span = 1
+    for step, length in sorted(pair for pair in steps if pair[0]):
+        # Where windows overlap, only every so many of them count.
+        apart = -(-span // step)
+        count, span = count * -(-length // apart), span + step * (length - 1)
+    return count
+
+
 def kernel_load(module: Module, name: str, sizes: Mapping[str, int]) -> Load:
-    """Each element that the kernel reads or writes, once, and each op on each element."""
-    nest, touched = Kernel.read(module.kernels[name], module.symbols).nest, Counter[Value]()
+    """Each element that the kernel is sure to read or write, once, and each op on each element."""
+    nest, touched = Kernel.read(module.kernels[name], module.symbols).nest, dict[Value, int]()
     nodes = nest.nodes()
+    extents = {axis: expr.evaluate(extent, sizes) for axis, extent in nest.axes.items()}
+    # Such an axis is as long as all segments together, and each of them may be empty.
+    extents |= dict.fromkeys(ragged_axes(nodes), 0)
 
     def points(axes: frozenset[str]) -> int:
-        return math.prod(expr.evaluate(nest.axes[axis], sizes) for axis in axes)
+        return math.prod(extents[axis] for axis in axes)
 
     for node in (node for node in nodes if node.op in ("load", "store")):
-        touched[node.tensor] += points(node.free) * node.dtype.itemsize
-    moved = sum(min(count, expr.evaluate(extent_bytes(tensor.tensor), sizes)) for tensor, count in touched.items())
+        count, known = _elements(node, extents, sizes), touched.get(node.tensor, 0)
+        # Plain stores never meet, but any other two accesses may.
+        is_apart = node.op == "store" and not (node.kind or node.checks)
+        touched[node.tensor] = known + count if is_apart else max(known, count)
+    moved = sum(count * tensor.dtype.itemsize for tensor, count in touched.items())
     products = [node for node in nodes if node.op == "contract"]
     if len(products) > 1:
         # As in attention, whose mask may spare it any share of its work.

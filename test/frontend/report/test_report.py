@@ -90,8 +90,8 @@ def test_timing_changes_no_result(device):
     assert graph.timings.keys() == graph.executor.module.kernels.keys()
     assert all(us > 0 and floor > 0 for us, floor in graph.timings.values()) and " us, floor " in str(report)
     moved = [kernel_load(graph.executor.module, name, {}).bytes for name in graph.timings]
-    # The update touches three rows of the thousand.
-    assert moved == [3 * 8 + 2 * 3 * 8 * 4, 1000 * 8 * 4 + 1000 * 4]
+    # The update is sure to touch only one row of the thousand.
+    assert moved == [3 * 8 + (3 + 1) * 8 * 4, 1000 * 8 * 4 + 1000 * 4]
 
 
 def test_the_chart_shows_who_shares_a_block(device):
