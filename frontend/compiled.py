@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import functools
 import pickle
+import warnings
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -35,6 +36,7 @@ from braze.frontend.report import GraphReport, Report, open_reports, recorder, t
 from braze.frontend.report.findings import Finding
 from braze.frontend.report.step import StepSite
 from braze.frontend.verify import NotFinite, VerifyingExecutor
+from braze.frontend.verify.draws import separate_masks
 from braze.passes import clock
 from braze.passes.blame import blame, is_blamed
 from braze.runtime import reproducer
@@ -44,6 +46,8 @@ from braze.runtime.executor import Executor
 from braze.runtime.options import Options
 
 Run = Callable[[list[Any]], list[Any]]
+
+UNCHECKED = "stop_at_nan does not check a function that was compiled earlier. Call torch.compiler.reset() first."
 
 
 def _shows_stages(options: Options, reports: Iterable[Report]) -> bool:
@@ -65,6 +69,7 @@ class CompiledGraph(OutputCode):
 
     # Its base is a dataclass, by which all graphs would be equal.
     __eq__, __hash__ = object.__eq__, object.__hash__
+    _stops_at_nan = False
 
     def __init__(
         self, kind: str, graph: GraphModule, options: Options, reports: Iterable[Report], bundle: Bundle | None = None
@@ -80,6 +85,8 @@ class CompiledGraph(OutputCode):
         if not (is_checked or options.batch_invariant):
             keep_constants(graph)
         expand_flex_attention(graph, options)
+        if is_checked and options.rng != "eager":
+            separate_masks(graph.graph)
         self._kind, self._options, self._device = kind, options, graph_device(graph)
         # The calls of a region share one.
         body = functools.cache(
@@ -102,7 +109,7 @@ class CompiledGraph(OutputCode):
         if is_checked:
             on_nan = functools.partial(_stop_at_nan, kind, weakref.WeakSet(reports)) if stops_at_nan else None
             self._verifier = functools.partial(VerifyingExecutor, graph, importer.env, on_nan, module)
-            self._donated = ()
+            self._donated, self._stops_at_nan = (), stops_at_nan
         self._begin(reports, bundle)
 
     def _begin(self, reports: Iterable[Report], bundle: Bundle | None) -> None:
@@ -179,7 +186,15 @@ class CompiledGraph(OutputCode):
         return first_run
 
     @contextlib.contextmanager
-    def marked(self, marks: timeline.MarkedRun) -> Iterator[None]:
+    def _running(self, runs: dict[bool, Run]) -> Iterator[None]:
+        usual = dict(self._runs)
+        self._runs.update(runs)
+        try:
+            yield
+        finally:
+            self._runs.update(usual)
+
+    def marked(self, marks: timeline.MarkedRun) -> contextlib.AbstractContextManager[None]:
         """Inside, calls tell the timeline of their steps."""
 
         @functools.cache
@@ -187,18 +202,24 @@ class CompiledGraph(OutputCode):
             return self._runner(executor.marked(marks, functools.partial(StepSite, executor)))
 
         def run(executor: Executor, inputs: list[Any]) -> list[Any]:
+            marks.has_checks |= self._verifier is not None
             marks.begin(None)
             try:
                 return program(executor)(inputs)
             finally:
                 marks.end()
 
-        usual = dict(self._runs)
-        self._runs.update({donates: functools.partial(run, executor) for donates, executor in self._executors.items()})
-        try:
-            yield
-        finally:
-            self._runs.update(usual)
+        return self._running({donates: functools.partial(run, each) for donates, each in self._executors.items()})
+
+    def expected_to_stop(self) -> contextlib.AbstractContextManager[None]:
+        """Inside, a call warns unless it would stop at a NaN."""
+
+        def run(usual: Run, inputs: list[Any]) -> list[Any]:
+            warnings.warn(UNCHECKED, stacklevel=1)
+            return usual(inputs)
+
+        unchecked = {} if self._stops_at_nan else self._runs
+        return self._running({donates: functools.partial(run, usual) for donates, usual in unchecked.items()})
 
     def _bodies(self) -> list["CompiledGraph"]:
         return [held for held in self._objects.values() if isinstance(held, CompiledGraph)]

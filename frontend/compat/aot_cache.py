@@ -170,9 +170,11 @@ def forecast(graph: GraphModule, inputs: Sequence[Any], options: Options) -> str
     """What the cache would do for this graph in a run that may use it."""
     if torch.compiler.config.force_disable_caches:
         return "off, by force_disable_caches"
+    if not (cache := Cache.default()).limit:
+        return "nothing is stored, since BRAZE_CACHE_MIB is 0"
     if reason := obstacle(graph, inputs):
         return f"traced in every process, since {reason}"
-    cache, parts = Cache.default(), _parts(graph, inputs, options)
+    parts = _parts(graph, inputs, options)
     if cache.get(digest("stored", parts)):
         return "an earlier run stored this graph"
     if (last := cache.get(_last_compile())) is None:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from braze.frontend.compat import observers
-from braze.frontend.report import findings, step
+from braze.frontend.report import findings, step, timeline
 from braze.frontend.report.compiles import Compile, GraphBreak, Recorder
 from braze.frontend.report.findings import Finding
 from braze.frontend.report.graph import GraphReport
@@ -34,7 +34,7 @@ class Report:
     nan: Finding | None = None
 
     def measure(self, run: Callable[[], object], repeats: int = 3) -> StepTime:
-        """Time a whole step, and rank its parts. It is called `4 + 6 * repeats` times at most."""
+        """Time a whole step, and rank its parts. It is called `8 + 6 * repeats` times at most."""
         if type(repeats) is not int or repeats < 1:
             raise ValueError(f"repeats must be a positive integer, not {repeats!r}")
         self.step = step.measure(run, repeats)
@@ -104,8 +104,9 @@ def explain(*, timed: bool = False, stop_at_nan: bool = False) -> Iterator[Repor
     if not observers.watch_dynamo(recorder):
         warnings.warn("on this release of torch, Braze's report shows no graph breaks or recompiles", stacklevel=3)
     report = Report(timed=timed, stop_at_nan=stop_at_nan)
-    _open_reports.append(report)
-    try:
+    with contextlib.ExitStack() as stack:
+        for graph in list(timeline.graphs) if stop_at_nan else ():
+            stack.enter_context(graph.expected_to_stop())
+        _open_reports.append(report)
+        stack.callback(_open_reports.remove, report)
         yield report
-    finally:
-        _open_reports.remove(report)

@@ -14,13 +14,25 @@ from braze.dialects.graph import Op
 from braze.frontend.compat import observers
 from braze.frontend.fx import locations
 from braze.frontend.report.graph import kind_and_name, places_inside
-from braze.frontend.report.timeline import Attribution, MarkedRun, Uncompiled, Unmarked, idle_us
+from braze.frontend.report.timeline import Attribution, MarkedRun, Uncompiled, Unmarked, idle_us, steady_run
 from braze.runtime.executor import Executor
 
 KINDS = ("kernel", "library", "fallback", "not compiled", "host")
 # The first compiles, and a CUDA graph is captured after a few more.
 WARM_UP_CALLS = 4
 SHOWN = 12
+
+# What makes a measurement unlike a usual step: each with a title, a cause and a remedy.
+COMPILED = (
+    "The step compiled while it was measured",
+    "Its times may include compiles, or mix calls that ran in different ways.",
+    "Measure a step whose sizes and arguments stay the same.",
+)
+CHECKED = (
+    "The step was measured with checks on",
+    "Under verify and stop_at_nan, each graph repeats its ops in eager, and that time is counted.",
+    "Call torch.compiler.reset(), and measure without them.",
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,6 +73,7 @@ class StepTime:
     parts: list[Share]
     on_gpu: bool
     not_replayed: list[str]
+    caveats: tuple[tuple[str, str, str], ...] = ()
 
     TITLES = ("us", "share", "calls", "over floor", "kind", "name")
 
@@ -110,8 +123,17 @@ def _share(owner: Any, calls: int) -> Share:
     return Share(*kind_and_name(op), loc.file, loc.line, calls, floor_us=floor_us * calls)
 
 
+def _host(us: float, lines: dict[Uncompiled, float], repeats: int, on_gpu: bool) -> Share:
+    """With a line, if one takes most of it."""
+    line = max(lines, key=lines.__getitem__, default=Uncompiled())
+    line = line if 2 * lines.get(line, 0) > max(us * repeats, sum(lines.values())) else Uncompiled()
+    name = "the GPU waits for Python" if on_gpu else "Python, guards and other work outside ops"
+    return Share("host", name, line.file, line.line, us=us)
+
+
 def measure(step: Callable[[], object], repeats: int) -> StepTime:
     finished(step, WARM_UP_CALLS)
+    compiled = observers.graphs_compiled()
     total = statistics.median(finished(step, repeats) for _ in range(3))
     timeline = MarkedRun()
     events = timeline.record(lambda: finished(step, repeats))
@@ -120,7 +142,7 @@ def measure(step: Callable[[], object], repeats: int) -> StepTime:
     if not on_gpu and any(executor.device.type == "cuda" for executor in executors):
         raise RuntimeError("torch's profiler saw no work on the GPU: it needs CUPTI, which no other tool may hold")
     calls = found.calls + timeline.calls
-    usual = observers.profiled(lambda: finished(step, repeats)) if on_gpu else []
+    usual = steady_run(lambda: finished(step, WARM_UP_CALLS), lambda: finished(step, repeats)) if on_gpu else []
     spent = found.on_gpu(usual) if on_gpu else found.on_cpu()
     busy = sum(spent.values()) / repeats
     # Profiling slows small parts a little, so they can come to more than the whole. They can also come to less while
@@ -140,7 +162,7 @@ def measure(step: Callable[[], object], repeats: int) -> StepTime:
         )
         for alike in sums.values()
     ]
-    waiting = "the GPU waits for Python" if on_gpu else "Python, guards and allocation"
-    parts.append(Share("host", waiting, us=host))
+    parts.append(_host(host, found.between_ops(), repeats, on_gpu))
+    caveats = (COMPILED,) * (observers.graphs_compiled() > compiled) + (CHECKED,) * timeline.has_checks
     reasons = sorted({executor.not_replayed for executor in executors if executor.not_replayed and on_gpu})
-    return StepTime(total, sorted(parts, key=lambda part: -part.us), on_gpu, reasons)
+    return StepTime(total, sorted(parts, key=lambda part: -part.us), on_gpu, reasons, caveats)

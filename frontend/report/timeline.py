@@ -13,9 +13,11 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, Protocol
 
+import torch
+
 from braze.frontend.compat import observers
 from braze.frontend.compat.observers import Event
-from braze.frontend.fx.locations import is_users
+from braze.frontend.fx.locations import runs_users_code
 from braze.runtime.compat import torch_adapter
 
 MARK = "braze::mark"
@@ -42,6 +44,9 @@ class Markable(Protocol):
     def marked(self, timeline: "MarkedRun") -> contextlib.AbstractContextManager[None]:
         """Inside, calls tell the timeline of their steps."""
 
+    def expected_to_stop(self) -> contextlib.AbstractContextManager[None]:
+        """Inside, a call warns unless it would stop at a NaN."""
+
 
 # Every compiled graph that is alive.
 graphs: weakref.WeakSet[Markable] = weakref.WeakSet()
@@ -50,13 +55,13 @@ graphs: weakref.WeakSet[Markable] = weakref.WeakSet()
 class MarkedRun:
     """`labels` has what began at each mark: a step with its sizes, a line, or `None` for a graph's own bookkeeping.
 
-    `calls` counts each step once, though it has a mark again after each graph that it calls. One serves all threads,
-    since the caller waits while autograd's thread runs.
+    `calls` counts each step once, though it has a mark again after each graph that it calls. `has_checks` says that a
+    graph repeated its ops in eager.
     """
 
     def __init__(self) -> None:
         self.labels: list[Hashable] = []
-        self.calls = Counter[Any]()
+        self.calls, self.has_checks = Counter[Any](), False
         self._open: list[Hashable] = [Uncompiled()]
 
     def _mark(self) -> None:
@@ -76,8 +81,8 @@ class MarkedRun:
 
     def _trace(self, frame: Any, event: str, _: Any) -> Any:
         if event == "call":
-            return self._trace if len(self._open) == 1 and is_users(frame.f_code.co_filename) else None
-        while event == "return" and frame.f_back and not is_users((frame := frame.f_back).f_code.co_filename):
+            return self._trace if len(self._open) == 1 and runs_users_code(frame) else None
+        while event == "return" and frame.f_back and not runs_users_code(frame := frame.f_back):
             pass
         if len(self._open) == 1:
             self._open[0] = Uncompiled(frame.f_code.co_filename, frame.f_lineno or 0)
@@ -99,9 +104,41 @@ class MarkedRun:
         with contextlib.ExitStack() as stack:
             for graph in list(graphs):
                 stack.enter_context(graph.marked(self))
+            # Lines that run on autograd's own thread would not be traced.
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             # This makes the marked programs' plans.
             run()
             return observers.profiled(traced)
+
+
+def _is_cuda_call(event: Event) -> bool:
+    return not event.on_gpu and _CUDA_CALL.fullmatch(event.name) is not None
+
+
+def _launches(events: Sequence[Event]) -> dict[int, int]:
+    """When each link was launched."""
+    return {event.link: event.start for event in events if _is_cuda_call(event)}
+
+
+def after_mark(events: Sequence[Event]) -> list[Event]:
+    """Work on a GPU goes by its launch where that is known, since the GPU's times are from another clock."""
+    since, launches = next(event.start for event in events if event.name == MARK), _launches(events)
+    return [e for e in events if (launches.get(e.link, e.start) if e.on_gpu else e.start) > since]
+
+
+def steady_run(warm_up: Callable[[], object], run: Callable[[], object]) -> list[Event]:
+    """The events of `run` alone. Both must wait for their work on a GPU.
+
+    A new profiler stalls the host in its first step, and after a pause a GPU runs a few steps at a higher clock.
+    """
+
+    def both() -> None:
+        warm_up()
+        with torch_adapter.profiler_event(MARK):
+            pass
+        run()
+
+    return after_mark(observers.profiled(both))
 
 
 def _outermost(events: Sequence[Event], prefix: str) -> list[Event]:
@@ -137,11 +174,11 @@ class Attribution:
         return self._labels[max(bisect.bisect(self._marks, moment, key=lambda mark: mark.start) - 1, 0)]
 
     def _owner(self, moment: int) -> Hashable:
-        """An uncompiled op of the backward pass goes to the line of its forward op."""
+        """An uncompiled op of the backward pass goes to the line of its forward op, unless a line of its own runs."""
         if not isinstance(label := self._label(moment), Uncompiled):
             return label
         derivative, op = _around(self._derivatives, moment), _around(self._ops, moment)
-        maker = self._makers.get(derivative.number) if derivative else None
+        maker = self._makers.get(derivative.number) if derivative and self._label(derivative.start) == label else None
         line = maker if isinstance(maker, Uncompiled) else label
         return line._replace(op=op.name.replace("::", ".") if op else "other work on the GPU")
 
@@ -156,10 +193,21 @@ class Attribution:
                 spent[owner] += (op.end - op.start) / 1e3
         return spent
 
+    def between_ops(self) -> dict[Uncompiled, float]:
+        """The microseconds in which each line ran no op, and did not wait for a GPU."""
+        spent: dict[Uncompiled, float] = defaultdict(float)
+        for label, mark, after in zip(self._labels, self._marks, self._marks[1:], strict=False):
+            if isinstance(label, Uncompiled):
+                spent[label] += (after.start - mark.end) / 1e3
+        waits = (call for call in self._events if _is_cuda_call(call) and not _around(self._ops, call.start))
+        for event in (*self._ops, *waits):
+            if isinstance(label := self._label(event.start), Uncompiled):
+                spent[label] -= (event.end - event.start) / 1e3
+        return spent
+
     def on_gpu(self, usual: Sequence[Event]) -> dict[Hashable, float]:
         """Microseconds of the usual run, whose events these are."""
-        calls = (event for event in self._events if _CUDA_CALL.fullmatch(event.name) and not event.on_gpu)
-        launches = {call.link: call.start for call in calls}
+        launches = _launches(self._events)
         shares: dict[str, dict[Hashable, float]] = defaultdict(lambda: defaultdict(float))
         for event in (event for event in self._events if event.on_gpu):
             owner = self._owner(launches[event.link]) if event.link in launches else None
@@ -174,7 +222,7 @@ class Attribution:
 
 def idle_us(events: Sequence[Event]) -> float:
     """The time between the first call on the host and the end of the last, in which the GPU did nothing."""
-    calls = [event for event in events if event.on_gpu or _CUDA_CALL.fullmatch(event.name)]
+    calls = [event for event in events if event.on_gpu or _is_cuda_call(event)]
     span = max((event.end for event in calls), default=0) - min((event.start for event in calls), default=0)
     return span / 1e3 - sum(_busy_us(events).values())
 

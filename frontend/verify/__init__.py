@@ -11,6 +11,7 @@ It imports `importer`, `fx` and `compat`.
 import dataclasses
 import functools
 import operator
+import warnings
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -22,10 +23,12 @@ from braze.dialects.ops.tensor import CALL
 from braze.dialects.types import TensorType
 from braze.frontend.compat import internals
 from braze.frontend.fx import call_kinds
-from braze.frontend.fx.locations import location
+from braze.frontend.fx.locations import location, place
 from braze.frontend.fx.traced import ancestry
 from braze.frontend.importer.builder import Tensor
 from braze.frontend.importer.graph import Importer
+from braze.frontend.importer.rules import RULES
+from braze.frontend.verify.draws import around_draws, is_drawn
 from braze.frontend.verify.nans import Taints
 from braze.frontend.verify.tolerance import Caller, difference
 from braze.runtime.executor import Executor
@@ -86,9 +89,19 @@ def _check(node: Node, got: torch.Tensor, kernel: _Kernel, eager: Mapping[Node, 
         raise _mismatch(source, kernel, found)
 
 
+def _is_ours(node: Node) -> bool:
+    """Whether it is a step of an op that Braze has split. Its body says what it means."""
+    return node.target in RULES and not hasattr(node.target, "tags")
+
+
+def _name(node: Node) -> str:
+    return str(node.target).removesuffix(".default") if hasattr(node.target, "tags") else location(node).origin
+
+
 def _mismatch(node: Node, kernel: _Kernel, found: str) -> Mismatch:
-    place = location(node) if location(node).file else kernel.loc
-    error = Mismatch(f"{place}: the kernel {kernel.description} differs from eager at {node.target}: {found}")
+    loc = location(node) if location(node).file else kernel.loc
+    where = loc if loc.line else loc.file or loc
+    error = Mismatch(f"{where}: the kernel {kernel.description} differs from eager at {_name(node)}: {found}")
     error.node, error.found = node, found
     return error
 
@@ -115,7 +128,8 @@ def _ranges(node: Node, eager: Mapping[Node, Any]) -> str:
             return f"{list(x.shape)} from {x.double().min():.4g} to {x.double().max():.4g}"
         return "a tensor" if isinstance(x, torch.Tensor | Node) else repr(x)
 
-    operands = map_arg(node.args, lambda operand: eager.get(operand, operand))
+    # The rest of a step's operands are not the user's.
+    operands = map_arg(node.args[:1] if _is_ours(node) else node.args, lambda operand: eager.get(operand, operand))
     return "; ".join(map(describe, internals.tree_leaves(operands)))
 
 
@@ -145,9 +159,13 @@ class VerifyingExecutor(Executor):
         self.run_boxed = self._checked(self.run_boxed)
 
     def _fuse(self, stages: dict[str, str] | None) -> None:
-        """Also make the module return what it stores, after its outputs."""
-        super()._fuse(stages)
+        """Also make the module return its draws and what it stores, after its outputs."""
         module = self.module
+        live = {value for op in module.main.ops for value in op.results}
+        is_fused = self.options.rng != "eager"
+        draws = [self._values[x] for x in around_draws(self._graph.graph) if is_fused and self._values.get(x) in live]
+        module.main.ops[-1].operands += draws
+        super()._fuse(stages)
         main, known = module.main, set(self._values.values())
         for op in main.ops:
             results = [value for value in op.results if value in known]
@@ -164,8 +182,8 @@ class VerifyingExecutor(Executor):
             elif op.name == CALL and not (op.attrs["kind"] == "host" and "aliases" in op.attrs):
                 # Eager takes a view again, since by the end the program may have written its memory.
                 self._called.update(results)
-        self._watched = [*self._kernels, *self._called]
-        main.ops[-1].operands += self._watched
+        self._watched = [*draws, *self._kernels, *self._called]
+        main.ops[-1].operands += self._watched[len(draws) :]
 
     def marked(self, *args: Any) -> Callable[[list[Any]], list[Any]]:
         return self._checked(super().marked(*args))
@@ -186,7 +204,7 @@ class VerifyingExecutor(Executor):
         if node.op != "call_function" or value in self._called or internals.mutates(target):
             return False
         if not hasattr(target, "tags"):
-            return getattr(target, "__module__", None) in ("_operator", "math", "torch")
+            return _is_ours(node) or getattr(target, "__module__", None) in ("_operator", "math", "torch")
         return call_kinds.is_repeatable(target) and node.meta.get("val") is not None
 
     def _compare(self, inputs: list[Any], stored: dict[Value, Any]) -> None:
@@ -200,19 +218,29 @@ class VerifyingExecutor(Executor):
                 computed.add(node)
             value = self._values.get(node)
             if value in stored and isinstance(value.type, TensorType):
-                if node in eager and value in self._kernels and self.options.verify:
-                    try:
-                        _check(node, stored[value], self._kernels[value], eager, computed)
-                    except Mismatch as error:
-                        raise self._narrowed(error, node, self._kernels[value], eager, computed) from None
+                if value in self._kernels and self.options.verify:
+                    self._verify(node, stored[value], self._kernels[value], eager, computed)
                 eager[node] = stored[value]
                 computed.discard(node)
             if self._on_nan:
                 taints.add(node, eager)
         if self._on_nan and (first := taints.first()):
             node, made = first
-            self._on_nan(
-                NotFinite(str(node.target).removesuffix(".default"), made, location(node), _ranges(node, eager))
+            self._on_nan(NotFinite(_name(node), made, location(node), _ranges(node, eager)))
+
+    def _verify(
+        self, node: Node, got: torch.Tensor, kernel: _Kernel, eager: Mapping[Node, Any], computed: set[Node]
+    ) -> None:
+        if node in eager:
+            try:
+                _check(node, got, kernel, eager, computed)
+            except Mismatch as error:
+                raise self._narrowed(error, node, kernel, eager, computed) from None
+        elif not is_drawn(node) and (cause := ancestry(node, set(node.graph.nodes) - eager.keys())[0]) is not node:
+            warnings.warn(
+                f"verify does not check {_name(node)} at {place(*location(node)[:2]) or 'an unknown line'}, since "
+                f"eager cannot repeat {_name(cause)}. Pass the result of that op in as an input to check the rest.",
+                stacklevel=1,
             )
 
     def _narrowed(

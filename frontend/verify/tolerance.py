@@ -5,6 +5,7 @@ eager itself is the less accurate. So what is left must also lie outside the res
 a few ulps of noise in each op.
 """
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -50,7 +51,7 @@ def _noisily(seed: int, device: torch.device) -> Caller:
 
     def call(op: Any, args: Any, kwargs: Any) -> Any:
         exact = op(*args, **kwargs)
-        if not hasattr(op, "tags") or op.is_view or not any(map(_is_float, tree_leaves(exact))):
+        if op is operator.getitem or getattr(op, "is_view", False) or not any(map(_is_float, tree_leaves(exact))):
             return exact
         args, kwargs = tree_map_only(torch.Tensor, shaken, (args, kwargs))
         return tree_map_only(torch.Tensor, shaken, op(*args, **kwargs))

@@ -1,17 +1,20 @@
-"""The report's first screen, the time of a whole step, and `compare`."""
+"""The report's first screen, and the time of a whole step."""
 
 import inspect
+import itertools
 import re
+import time
 
 import pytest
 import torch
 import torch.nn.functional as F
 from support import compile_afresh
+from torch.utils.checkpoint import checkpoint
 
 import braze
 from braze.frontend.compat.observers import Event
 from braze.frontend.report import folding
-from braze.frontend.report.timeline import MARK, Attribution, Uncompiled, Unmarked, idle_us
+from braze.frontend.report.timeline import MARK, Attribution, Uncompiled, Unmarked, after_mark, idle_us, steady_run
 
 SCREEN = 24
 
@@ -49,12 +52,14 @@ def test_a_break_a_recompile_and_a_slow_fallback_are_named_with_their_lines(devi
         compiled(x[:3], w)
         step()
     assert named(report, "aten.linalg_pinv.* falls back", model, "pinv")
-    time = report.measure(step, 1)
+    taken = report.measure(step, 1)
     assert named(report, "A graph break", model, "graph_break") and "graph_break()" in report.breaks[0].reason
     assert named(report, "model was compiled 2 times", model, "def model") and "expected 3, actual" in str(report)
     assert named(report, "The fallback aten.linalg_pinv.* takes", model, "pinv")
-    (slow,), (eager,) = ([part for part in time.parts if part.kind == kind] for kind in ("fallback", "not compiled"))
-    assert sum(time.kinds.values()) == pytest.approx(time.us) and 0 < slow.floor_us < slow.us and time.kinds["kernel"]
+    (slow,), (eager,) = ([part for part in taken.parts if part.kind == kind] for kind in ("fallback", "not compiled"))
+    assert (
+        sum(taken.kinds.values()) == pytest.approx(taken.us) and 0 < slow.floor_us < slow.us and taken.kinds["kernel"]
+    )
     assert (eager.name, eager.line, eager.calls) == ("aten.cos", line_of(step, "cos"), 1)
     assert {"Dynamo", "AOTAutograd", "the importer", "--fuse-elementwise", "lowering"} <= report.compile_seconds.keys()
     assert report.graphs[0].shapes == ["f32[3, 8]", "f32[8, 128]"] and "function: the rest of model" in str(report)
@@ -73,10 +78,10 @@ def test_a_function_that_is_left_to_eager_is_named(device):
     x, weight = torch.ones(1 << 16, device=device, requires_grad=True), torch.ones(4, 4, device=device)
     with braze.explain() as report:
         compiled = compile_afresh(loop, fullgraph=False)
-        time = report.measure(lambda: torch.autograd.grad(compiled(x), x, x), 1)
+        taken = report.measure(lambda: torch.autograd.grad(compiled(x), x, x), 1)
     assert named(report, "A graph break left all of loop to eager", loop, "graph_break")
     # The derivative's ops too.
-    assert {part.name for part in time.parts if part.line == line_of(loop, "sin")} >= {
+    assert {part.name for part in taken.parts if part.line == line_of(loop, "sin")} >= {
         "aten.sin",
         "aten.cos",
         "aten.mm",
@@ -163,7 +168,7 @@ def test_masks_and_bad_inputs_are_not_blamed_but_a_row_that_is_all_masked_is(dev
 
 
 @pytest.mark.sweep
-def test_the_report_says_why_the_cache_would_miss(device):
+def test_the_report_says_why_the_cache_would_miss(device, monkeypatch):
     def verdict(*args, **options):
         with braze.explain() as report:
             compile_afresh(f, **options)(*args)
@@ -178,35 +183,68 @@ def test_the_report_says_why_the_cache_would_miss(device):
     assert verdict(x, y) == "an earlier run stored this graph"
     assert verdict(x.double(), y, strict=True) == "a miss, since these have changed: the options; the inputs' types"
     assert verdict(x[:2], x[2:]) == "traced in every process, since inputs share memory"
+    monkeypatch.setenv("BRAZE_CACHE_MIB", "0")
+    assert verdict(x, y) == "nothing is stored, since BRAZE_CACHE_MIB is 0"
 
 
-def test_compare_gives_each_backend_a_row(device, monkeypatch):
-    def f(x, count):
-        count += 1
-        return (x * count).exp().softmax(-1)
+def test_the_profile_of_a_gpu_leaves_out_its_warm_up():
+    def event(name, start, end, on_gpu=False, link=0):
+        return Event(name, 1000 * start, 1000 * end, on_gpu, link, -1, 0)
 
-    monkeypatch.setattr("braze.frontend.report.comparison.BATCH_US", 0)
-    x, count = torch.rand(64, 64, device=device, requires_grad=True), torch.zeros((), device=device)
-    rows = braze.compare(f, x, count, backends=["absent", "braze"])
-    assert count == 0 and x.grad is None and "absent" in rows["absent"].failed
-    assert rows["eager"].error == 0 and 0 <= rows["braze"].error < 1e-4 and rows["braze"].first_s > 0
-    assert x.nbytes <= rows["braze"].peak_bytes < rows["eager"].peak_bytes and len(str(rows).splitlines()) == 4
+    # The GPU's clock is ahead, so work that was waited for seems to start after the mark.
+    early = [event("cuLaunchKernel", 0, 1, link=1), event("copy", 2, 3, True, 9), event("gemm", 51, 52, True, 1)]
+    late = [event("cudaGraphLaunch", 52, 53, link=2), event("gemm", 54, 60, True, 2), event("copy", 60, 61, True, 8)]
+    assert after_mark([*early, event(MARK, 50, 51), *late]) == late and idle_us(late) == 2
+    x = torch.ones(2)
+    assert {"aten::sin", "aten::cos"} & {event.name for event in steady_run(x.sin, x.cos)} == {"aten::cos"}
 
 
-def test_compare_judges_writes_and_all_gradients_together(device, monkeypatch):
-    def wrong(graph, _):
-        return lambda x: (x.mul_(3), ())[1]
+def test_the_hosts_time_has_its_line_and_unlike_steps_are_flagged(device):
+    def step():
+        time.sleep(0.01)
+        compiled(torch.ones(next(sizes), device=device))
 
-    monkeypatch.setattr("braze.frontend.report.comparison.BATCH_US", 0)
-    # The gradient of the bias is zero but for rounding.
-    net = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4)).to(device)
-    x = torch.randn(8, 4, device=device, requires_grad=True).exp()
-    assert braze.compare(net, x, backends=["braze"])["braze"].error < 1e-4 and net[1].num_batches_tracked == 0
-    torch._dynamo.register_backend(wrong, "triples")
-    rows = braze.compare(lambda x: (x.mul_(2), None)[1], torch.ones(4, device=device), backends=["triples"])
-    assert rows["triples"].error == pytest.approx(0.5)
-    with pytest.raises(ValueError, match="runs the backward pass itself"):
-        braze.compare(lambda x: (y := net(x).sum(), y.backward())[0], x)
+    compiled, sizes = compile_afresh(lambda x: x.sin(), dynamic=False), itertools.repeat(2)
+    with braze.explain() as report:
+        report.measure(step, 1)
+    assert named(report, "The host takes", step, "sleep")
+    with braze.explain(stop_at_nan=True) as report, pytest.warns(UserWarning, match="compiled earlier"):
+        sizes = itertools.chain([2] * 5, itertools.repeat(3))
+        report.measure(step, 1)
+    assert "compiled while it was measured" in str(report) and "with checks on" in str(report)
+    assert "The host takes" not in str(report)
+
+
+def test_recomputed_ops_go_to_their_own_lines(device):
+    def block(x):
+        y = x.sin()
+        return y.tanh()
+
+    x = torch.ones(1 << 16, device=device, requires_grad=True)
+    with braze.explain() as report:
+        parts = report.measure(lambda: checkpoint(block, x, use_reentrant=False).sum().backward(), 1).parts
+    sines = [(part.line, part.calls) for part in parts if part.name == "aten.sin"]
+    assert sines == [(line_of(block, "sin"), 2)]
+    assert device != "cpu" or "left to eager before this report" in str(report)
+
+
+@pytest.mark.parametrize("file", ["<stdin>", "<string>", "<ipython-input-3-ab>"])
+def test_typed_code_has_lines(file, device):
+    scope = {"__name__": "__main__", "x": torch.ones(4, device=device)}
+    exec(compile("def step():\n    x.sin()", file, "exec"), scope)
+    with braze.explain() as report:
+        assert f"{file}:2" in {part.place for part in report.measure(scope["step"], 1).parts if part.calls}
+
+
+def test_a_nan_is_named_by_its_layer_and_by_the_users_op(device):
+    net = torch.nn.Sequential(torch.nn.PReLU(), torch.nn.Softmax(-1)).to(device)
+    with braze.explain(stop_at_nan=True) as report, pytest.raises(FloatingPointError):
+        compile_afresh(net)(torch.full((2, 4), -torch.inf, device=device))
+    assert report.nan[:3] == (
+        "aten._softmax made a NaN",
+        "Sequential.1 (Softmax)",
+        "Its operands: [2, 4] from -inf to -inf",
+    )
 
 
 def test_repeats_are_folded_and_listings_share_a_budget():

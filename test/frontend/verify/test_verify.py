@@ -54,6 +54,43 @@ def test_verify_names_the_op_inside_the_kernel(device, monkeypatch):
         compile_afresh(f, verify=True, dynamic=True)(torch.randn(8, 6, device=device))
 
 
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: F.dropout(x.sin(), 0.2),
+        lambda x: x.sin() + torch.randn_like(x) / 100,
+        pytest.param(lambda x: F.dropout(x, 0.2).sin(), marks=pytest.mark.sweep),
+        pytest.param(lambda x: torch.bernoulli(x.sin()), marks=pytest.mark.sweep),
+        pytest.param(lambda x: F.layer_norm(x, (8,)).sin(), marks=pytest.mark.sweep),
+    ],
+)
+def test_verify_checks_past_draws_and_split_ops(f, device, monkeypatch):
+    monkeypatch.setitem(arithmetic.LIBDEVICE, "sin", "cos")
+    with pytest.raises(Mismatch, match=r"differs from eager at aten.sin"):
+        compile_afresh(f, verify=True)(torch.rand(4, 8, device=device, requires_grad=True))
+
+
+def test_verify_warns_of_what_it_cannot_check(device):
+    with pytest.warns(UserWarning, match=r"verify does not check .*test_verify.py.* cannot repeat aten.empty"):
+        compile_afresh(lambda x: torch.empty_like(x).index_copy(0, x.argsort(), x), verify=True)(
+            torch.rand(4, device=device)
+        )
+
+
+@pytest.mark.sweep
+@pytest.mark.filterwarnings("error:verify does not check")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("products", ["library", "fused"])
+def test_verify_checks_all_of_a_layer_with_dropout_and_keeps_its_draws(dtype, products, device):
+    def gradient(**options):
+        torch.manual_seed(1)
+        return torch.autograd.grad(compile_afresh(layer, products=products, **options)(x), x, x)
+
+    layer = torch.nn.TransformerEncoderLayer(32, 2, 32, 0.3, "gelu", batch_first=True, device=device, dtype=dtype)
+    x = torch.randn(2, 32, 32, device=device, dtype=dtype, requires_grad=True)
+    torch.testing.assert_close(gradient(verify=True), gradient(), rtol=0.05, atol=0.05)
+
+
 def pool_of_nans(x):
     return F.max_pool2d(x.log()[None], 2, return_indices=True)
 
