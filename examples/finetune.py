@@ -1,4 +1,4 @@
-"""Fine-tunes a pretrained model on a text file, in eager and with Braze, and prints both losses.
+"""Fine-tunes a pretrained model on a text file, in eager and with Braze, and compares the losses.
 
 python examples/finetune.py README.md --steps 50
 python examples/finetune.py README.md --lora 8 --checkpoint
@@ -106,3 +106,5 @@ if rank == 0:
         print(f"{step:4} {eager:8.4f} {braze:8.4f}")
 if args.parallel:
     dist.destroy_process_group()
+# Rounding moves the two runs apart as they train, so only the first steps can be held to agree.
+torch.testing.assert_close(runs[1][:10], runs[0][:10], rtol=0.02, atol=0.02)
