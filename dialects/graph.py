@@ -24,7 +24,7 @@ FORMAT_VERSION = 1
 
 
 class Location(NamedTuple):
-    """The user's source line, and the ATen op that was called there."""
+    """The user's source line, and the ATen op that was called there. With no `line`, `file` may name a layer."""
 
     file: str = ""
     line: int = 0
@@ -32,7 +32,7 @@ class Location(NamedTuple):
     origin: str = ""
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line}:{self.column}" if self.file else "<unknown>"
+        return f"{self.file}:{self.line}:{self.column}" if self.file and self.line else self.file or "<unknown>"
 
 
 UNKNOWN = Location()

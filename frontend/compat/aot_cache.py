@@ -140,8 +140,9 @@ def _parts(graph: GraphModule, inputs: Sequence[Any], options: Options) -> dict[
     lifted = list(_lifted(graph).values())
     inputs = [*lifted, *inputs]
     modules = internals.graph_modules(graph)
-    # Errors name the user's lines.
-    lines = [node.meta.get("stack_trace") for module in modules for node in module.graph.nodes]
+    # Errors name the user's lines, or else layers.
+    metas = [node.meta for module in modules for node in module.graph.nodes]
+    lines = [(meta.get("stack_trace"), list(meta.get("nn_module_stack", {}).values())) for meta in metas]
     # torch's key leaves out where each input lies in its storage, which `as_strided` can see.
     places = [(x.storage_offset(), internals.fills_storage(x)) for x in _dense(inputs)]
     traced = lifted + [node.meta.get("example_value") for node in graph.graph.find_nodes(op="placeholder")]

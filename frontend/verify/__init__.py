@@ -100,8 +100,7 @@ def _name(node: Node) -> str:
 
 def _mismatch(node: Node, kernel: _Kernel, found: str) -> Mismatch:
     loc = location(node) if location(node).file else kernel.loc
-    where = loc if loc.line else loc.file or loc
-    error = Mismatch(f"{where}: the kernel {kernel.description} differs from eager at {_name(node)}: {found}")
+    error = Mismatch(f"{loc}: the kernel {kernel.description} differs from eager at {_name(node)}: {found}")
     error.node, error.found = node, found
     return error
 

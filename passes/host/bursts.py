@@ -13,8 +13,8 @@ from braze.passes.base import Pass
 from braze.passes.host.capture import REPLAY_US, Costs, is_elsewhere, is_step, is_variable, obstacles
 from braze.passes.host.footprint import Sizes, footprint
 
-# Bursts hold no buffers, so they allow for a host that is this much slower than the model's. GPT-2's training graphs, at
-# ratios of 5 and 5.5, take 20.8 ms without bursts on an H200's host, and 16.9 with them.
+# Bursts hold no buffers, so they allow for a host that is this much slower than the model's. GPT-2's training graphs,
+# at ratios of 5 and 5.5, take 20.8 ms without bursts on an H200's host, and 16.9 with them.
 SLOWEST_HOST = 8
 # A burst must save the host this many times what it takes to launch.
 LEAST_GAIN = 2

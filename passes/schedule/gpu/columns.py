@@ -162,13 +162,16 @@ class ColumnPartials(Rows):
     def thread_lanes(self) -> int:
         return 8
 
-    def _whole(self, axis: str) -> Tiling:
-        """As lanes, a short axis beside a long row would multiply the warps, and leave room for few programs."""
-        part = self.part
-        short = part.is_static(axis) and 0 < part.extents[axis] <= MOST_SUMMED_COPIES
-        if short and axis not in part.leading | part.scanned and self._beside(axis, lanes_only=True) >= AMPLE_LANES:
-            return Tiling(1, part.extents[axis])
-        return super()._whole(axis)
+    def copied_axes(self) -> set[str]:
+        """Beside a long row, a short axis would multiply the warps as lanes, and the loads as programs.
+
+        A norm's gradient that also feeds four experts takes 36 us with copies, and 51 with lanes.
+        """
+        part, usual = self.part, super().copied_axes()
+        others = set(part.order) - part.rows - part.leading - part.scanned - part.held - part.ragged.keys()
+        short = usual | {a for a in others if part.is_static(a) and 0 < part.extents[a] <= MOST_SUMMED_COPIES}
+        is_long = len(part.leading) == 1 and part.size(part.leading) >= AMPLE_LANES
+        return short if is_long and part.size(short) <= MOST_SUMMED_COPIES else usual
 
     def loop_lanes(self) -> int:
         return self.tile // 2

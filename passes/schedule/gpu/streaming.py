@@ -10,7 +10,7 @@ from typing import ClassVar, NamedTuple
 
 from braze.dialects.algebra.expr import ceil_divide
 from braze.passes.schedule.gpu.effort import thread_share
-from braze.passes.schedule.gpu.walks import bound_copies, can_peel, turn_back
+from braze.passes.schedule.gpu.walks import bound_copies, can_peel, shortening_warps, turn_back
 from braze.passes.schedule.part import Part
 from braze.passes.schedule.plan import MOST_LANES, Plan, Tiling, power_above, power_below
 
@@ -63,7 +63,7 @@ class Streaming(abc.ABC):
     name: ClassVar[str]
 
     def __init__(self, part: Part, may_split: bool, finishing: Finishing | None = None) -> None:
-        self.part, self._may_split = part, may_split
+        self.part, self._may_split, self._finishing = part, may_split, finishing
         self.constraints = constraints = part.situation.constraints
         self.processors = ceil_divide(part.situation.target.processors, part.situation.neighbours)
         self.itemsize = part.situation.target.vector_bytes // part.vector
@@ -72,7 +72,7 @@ class Streaming(abc.ABC):
         self.split: list[str] = []
         self.reads = len({access.node.buffer for access in part.heavy if access.node.op == "load"})
         self.share = thread_share(part)
-        self.copied = part.cases | (set() if finishing or constraints.tiles else self._short_sums())
+        self.copied = part.cases | (set() if finishing or constraints.tiles else self.copied_axes())
         self.limit = constraints.scaled(self.resident_limit())
         self.tile = constraints.scaled(self.tile_elements())
         if finishing:
@@ -173,7 +173,8 @@ class Streaming(abc.ABC):
     def pipeline(self, axis: str) -> int:
         return 0
 
-    def _short_sums(self) -> set[str]:
+    def copied_axes(self) -> set[str]:
+        """Those that each thread takes whole, with a copy of the code for each point."""
         part = self.part
         slow = part.bound - part.leading - part.scanned - part.held - part.ragged.keys()
         most = MOST_SUMMED_COPIES if stores_reduced_axes(part) else MOST_COPIES
@@ -341,6 +342,8 @@ class Streaming(abc.ABC):
         warps = self._warps()
         if self.split:
             self._spread(warps)
+        if not (self.constraints.warps or self._finishing or is_large(self.part)):
+            warps = shortening_warps(self.part, self.tilings, warps, self.share)
         turn_back(self.part, self.tilings)
         self.tilings |= {a: replace(self.tilings[a], pipeline=self.pipeline(a)) for a in free if self.tilings[a].loop}
         tilings = tuple((axis, self.tilings[axis]) for axis in self.part.order[::-1])

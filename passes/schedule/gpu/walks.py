@@ -5,11 +5,15 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from braze.dialects.algebra import expr
+from braze.passes.schedule.cores import is_product
 from braze.passes.schedule.part import Part
 from braze.passes.schedule.plan import Tiling, power_above
 
 # Triton's time grows faster than the square of a kernel's loads and stores: one with 541 stores took five minutes.
 MOST_ACCESSES = 128
+# Small work with up to this many warps on each processor waits for the length of a thread's code. Over 25 kernels whose
+# threads have more than their share, up to this many times the warps take a tenth less time.
+FEW_WARPS, MORE_WARPS = 8, 4
 
 
 def bound_copies(part: Part, tilings: dict[str, Tiling], axes: list[str]) -> None:
@@ -23,6 +27,18 @@ def bound_copies(part: Part, tilings: dict[str, Tiling], axes: list[str]) -> Non
             tilings[axis] = replace(tilings[axis], unroll=tilings[axis].unroll // 2)
         else:
             tilings[axis] = Tiling(loop=True) if axis in part.ordered else Tiling(power_above(part.extents[axis]))
+
+
+def shortening_warps(part: Part, tilings: Mapping[str, Tiling], warps: int, share: int) -> int:
+    """More warps for the same tiles, where the device has room and a thread has over its `share` of elements."""
+    if part.scanned or not all(map(part.is_static, part.order)) or any(map(is_product, part.accumulations)):
+        return warps
+    programs = math.prod(part.nest.hint(tilings[axis].program_count(part.nest.axes[axis])) for axis in part.order)
+    lanes = max(math.prod(tilings[axis].tile for axis in space) for space in part.spaces)
+    block = max(math.prod(tilings[axis].block for axis in space) for space in part.spaces)
+    if programs * warps > FEW_WARPS * part.situation.target.processors or block <= 32 * warps * share:
+        return warps
+    return max(warps, min(16, lanes // 32, MORE_WARPS * warps))
 
 
 def turn_back(part: Part, tilings: dict[str, Tiling]) -> None:

@@ -133,3 +133,28 @@ func.func @rows_that_split_sectors(%x: tensor<65536x100xf32, {strides = [200, 1]
   %y = "braze.cos"(%x) : (tensor<65536x100xf32, {strides = [200, 1]}>) -> !x
   return %y : !x
 }
+
+// -----
+
+// Few programs with long code take more warps.
+// CHECK-LABEL: @few_long_threads
+// CHECK: warps = 8
+!x = tensor<197x512xf32>
+func.func @few_long_threads(%x: !x) -> !x {
+  %a = "braze.erf"(%x) : (!x) -> !x
+  %s = "braze.reduce"(%a) {kind = "sum", dims = [0]} : (!x) -> tensor<512xf32>
+  %y = "braze.div"(%a, %s) : (!x, tensor<512xf32>) -> !x
+  return %y : !x
+}
+
+// -----
+
+// Not where the code is short.
+// CHECK-LABEL: @few_short_threads
+// CHECK: warps = 2
+!x = tensor<197x512xf32>
+func.func @few_short_threads(%x: !x) -> !x {
+  %s = "braze.reduce"(%x) {kind = "sum", dims = [0]} : (!x) -> tensor<512xf32>
+  %y = "braze.sub"(%x, %s) : (!x, tensor<512xf32>) -> !x
+  return %y : !x
+}

@@ -200,3 +200,21 @@ def test_a_thread_takes_short_columns_whole(device):
     # A GPU's variance needs the sum to be in range.
     x[..., 8::12] /= 16
     assert "tt.reduce" not in "".join(kernel.ttir for kernel in check(f, x, rtol=1e-3, atol=1e-5).graphs[0].kernels)
+
+
+def test_a_product_on_lanes_keeps_few_warps(device):
+    def f(x, w):
+        y = x @ w
+        return y - y.mean(1, keepdim=True)
+
+    x, w = torch.randn(512, 24, 32, device=device), torch.randn(32, 16, device=device)
+    assert [kernel.warps for kernel in check(f, x, w, rtol=1e-4, atol=1e-4).graphs[0].kernels] == [2]
+
+
+def test_a_short_axis_beside_column_partials_adds_no_warps(device):
+    def f(x, experts):
+        y = x * x.mean(1, keepdim=True)
+        return x.sum(0), (y[:, None] * experts).sum(2)
+
+    x, experts = torch.randn(512, 1024, device=device), torch.randn(512, 4, 1024, device=device)
+    assert max(kernel.warps for kernel in check(f, x, experts, rtol=1e-4, atol=1e-4).graphs[0].kernels) == 4
