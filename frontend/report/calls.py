@@ -80,7 +80,7 @@ class _Uses(TorchFunctionMode):
         return result
 
 
-class Calls:
+class RepeatedCalls:
     """Calls of a function on one set of arguments, each with a backward pass if it has one."""
 
     def __init__(self, function: Callable[..., Any], *given: Any) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from braze.frontend.compat import observers
-from braze.frontend.report.calls import Calls, Results, largest_error, tensors_in
+from braze.frontend.report.calls import RepeatedCalls, Results, largest_error, tensors_in
 from braze.frontend.report.step import WARM_UP_CALLS, finished
 from braze.runtime.options import Options
 
@@ -75,7 +75,7 @@ def compare(
     """
     Options.resolve(options)
     function = observers.uncompiled(function)
-    calls, rows = Calls(function, args, dict(kwargs or {})), Comparison()
+    calls, rows = RepeatedCalls(function, args, dict(kwargs or {})), Comparison()
 
     def measure(compiled: Callable[..., Any], want: Results) -> Figures:
         got: Results = []
