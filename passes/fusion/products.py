@@ -25,6 +25,8 @@ LEAST_LINES = 64
 LIBRARY_US, LIBRARY_BANDWIDTH = 1.0, 0.9
 # A GPU's library pads a matrix to these rows, columns and depth, and a processor takes this long over each.
 LEAST_TILE, MATRIX_US = (64, 64, 32), 0.2
+# How many times as long it takes in 16 bits over rows that do not start on 16 bytes: 524288 x 7 by 7 x 32 takes 50 us.
+MISALIGNED = 3
 # On a CPU, each matrix of a batch takes this long besides its arithmetic.
 CPU_MATRIX_US = 0.02
 # CPUs and their libraries differ widely, so there a price counts for this much of itself.
@@ -60,6 +62,12 @@ def memory_us(module: Module, *values: Value) -> float:
     return sum(elements(module, value) * value.dtype.itemsize for value in values) / module.target.memory_bytes_per_us
 
 
+def _has_odd_rows(module: Module, product: Op) -> bool:
+    tensors, step = [value.tensor for value in (*product.operands[:2], product.result)], module.target.vector_bytes // 2
+    strides = (stride for tensor in tensors for stride in tensor.strides[-2:] if isinstance(stride, int) and stride > 1)
+    return module.target.aligns_vectors and tensors[0].dtype.bits == 16 and any(stride % step for stride in strides)
+
+
 def library_us(module: Module, product: Op) -> float:
     target, (batch, *sides) = module.target, Shape.of(module, product)
     rate = target.product_rate(product.operands[0].dtype, product.attrs.get("tf32", False))
@@ -70,10 +78,11 @@ def library_us(module: Module, product: Op) -> float:
         least = LEAST_TILE if min(sides[:2]) > 1 else (1, 1, 1)
         padded = math.prod(expr.ceil_divide(side, step) * step for side, step in zip(sides, least, strict=True))
         work = batch * max(padded / rate, MATRIX_US / target.processors * (min(sides[:2]) > 1))
+    work = max(work, memory_us(module, *product.operands, product.result) / LIBRARY_BANDWIDTH)
     us = (
         target.launch_us
         + LIBRARY_US
-        + max(work, memory_us(module, *product.operands, product.result) / LIBRARY_BANDWIDTH)
+        + work * (MISALIGNED if min(sides[:2]) > 1 and _has_odd_rows(module, product) else 1)
     )
     us *= CPU_TRUST if isinstance(target, Cpu) else 1
     few = contract_sizes(product)[1 if sides[0] <= sides[1] else 2]

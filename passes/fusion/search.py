@@ -24,6 +24,8 @@ MOST_PARAMETERS = 96
 MOST_TABLE_AXES = 4
 # A shared read smaller than this part of a kernel's largest operand is no reason to share loops.
 LEAST_SHARE = 1 / 8
+# A kernel as long as this many launches gains little by storing a result of this share, which another could store.
+LONG_LAUNCHES, TINY_SHARE = 10, 1 / 256
 # A kernel that needs several statistics of its own scores gains only once the last has joined it.
 ONE_PASS_MARGIN = 1.1
 
@@ -111,9 +113,18 @@ class Search:
             raise Refused("other products read the result too, and would have to wait for this one")
         # Such as a small weight's cast, which the backward pass needs too.
         is_cast = not first.before and "reduce" not in self._ops(kernel_of(first))
-        small = max(map(self._bytes, kept), default=0) < LEAST_SHARE * max(map(self._bytes, second.operands), default=0)
-        if kept and is_cast and small and self._multiplies(second):
+        share = max(map(self._bytes, kept), default=0) / max([1, *map(self._bytes, second.operands)])
+        if kept and is_cast and share < LEAST_SHARE and self._multiplies(second):
             raise Refused("its result is stored anyway, and each program of the product would store it again")
+        if kept and is_cast and share < TINY_SHARE and self._is_long_reduction(second):
+            raise Refused("its result is stored anyway, and would keep the reduction's rows from having a program each")
+
+    def _is_long_reduction(self, step: Step) -> bool:
+        kernel, program = kernel_of(step), self._program
+        return (
+            "reduce" in self._ops(kernel)
+            and program.kernel_us(kernel) > LONG_LAUNCHES * program.module.target.launch_us
+        )
 
     def _multiplies(self, step: Step) -> bool:
         return step.kernel is not None and self._has_product(step.kernel)

@@ -162,6 +162,10 @@ class Streaming(abc.ABC):
         """For a program with no loop, whose largest tile has `lanes`, and `block` elements with its copies."""
         return max(block // (32 * 32), min(4, block // (32 * 16)))
 
+    def small_share(self) -> int:
+        """The most elements for a thread, where the work leaves the device nearly idle."""
+        return self.share
+
     def waves(self, warps: int) -> int:
         """Programs of a split reduction that a processor runs at once."""
         return min(8, 64 // warps)
@@ -343,7 +347,7 @@ class Streaming(abc.ABC):
         if self.split:
             self._spread(warps)
         if not (self.constraints.warps or self._finishing or is_large(self.part)):
-            warps = shortening_warps(self.part, self.tilings, warps, self.share)
+            warps = shortening_warps(self.part, self.tilings, warps, self.small_share())
         turn_back(self.part, self.tilings)
         self.tilings |= {a: replace(self.tilings[a], pipeline=self.pipeline(a)) for a in free if self.tilings[a].loop}
         tilings = tuple((axis, self.tilings[axis]) for axis in self.part.order[::-1])

@@ -36,7 +36,8 @@ def shortening_warps(part: Part, tilings: Mapping[str, Tiling], warps: int, shar
     programs = math.prod(part.nest.hint(tilings[axis].program_count(part.nest.axes[axis])) for axis in part.order)
     lanes = max(math.prod(tilings[axis].tile for axis in space) for space in part.spaces)
     block = max(math.prod(tilings[axis].block for axis in space) for space in part.spaces)
-    if programs * warps > FEW_WARPS * part.situation.target.processors or block <= 32 * warps * share:
+    room = FEW_WARPS * part.situation.target.processors // part.situation.neighbours
+    if programs * warps > room or block <= 32 * warps * share:
         return warps
     return max(warps, min(16, lanes // 32, MORE_WARPS * warps))
 

@@ -15,6 +15,8 @@ from braze.passes.schedule.stage import Draft, Stage, Stages
 # The values that a thread may load at once to finish a stage that moves so many bytes. Every program is given those
 # registers, and few then fit on a processor: with 112, a batch norm's statistics take 154 registers.
 MOST_LOADED, LEAST_LONG_BYTES = 96, 16 << 20
+# In a stage of any size, far more spill: with 640, a small variance takes twice as long. With 255, it still gains.
+MOST_UNSPILLED = 384
 
 
 def _finish(first: Stage, draft: Draft) -> Stage | None:
@@ -31,7 +33,8 @@ def _finish(first: Stage, draft: Draft) -> Stage | None:
         return None
     plan = finishing_plan(rest, rows, 0 if first.plan.cores else first.plan.warps)
     loaded = sum(elements(dict(plan.tilings), node.free) for node in rest.nodes if node.op == "load")
-    crowds = loaded > MOST_LOADED * 32 * first.plan.warps and first.part.bytes >= LEAST_LONG_BYTES
+    most = MOST_LOADED if first.part.bytes >= LEAST_LONG_BYTES else MOST_UNSPILLED
+    crowds = loaded > most * 32 * first.plan.warps
     return None if crowds and not first.plan.cores else corrected(Stage(rest, plan))
 
 

@@ -92,3 +92,14 @@ func.func @deep(%a: !a, %b: !b) -> !r {
   %r = "braze.reduce"(%c) {kind = "max", dims = [1]} : (!c) -> !r
   return %r : !r
 }
+
+// -----
+
+// The library is slow where 16-bit rows do not start on 16 bytes.
+// CHECK-LABEL: func.func @odd_rows
+// CHECK-NOT: @aten
+// CHECK: "loop.contract"
+func.func @odd_rows(%a: tensor<131072x3xbf16>, %b: tensor<3x32xbf16>) -> tensor<131072x32xbf16> {
+  %c = "braze.contract"(%a, %b) : (tensor<131072x3xbf16>, tensor<3x32xbf16>) -> tensor<131072x32xbf16>
+  return %c : tensor<131072x32xbf16>
+}
