@@ -10,11 +10,21 @@ from braze.dialects.ops.callees import callee
 from braze.dialects.ops.host import NAMING, bursts_of, is_bufferized, may_burst, read_values, stream_count, type_of
 from braze.dialects.target import Cpu
 from braze.passes.base import Pass
-from braze.passes.host.capture import REPLAY_US, Costs, is_elsewhere, is_step, is_variable, obstacles
+from braze.passes.host.capture import (
+    HOST_MARGIN,
+    MOST_BYTES,
+    REPLAY_US,
+    Costs,
+    is_elsewhere,
+    is_step,
+    is_variable,
+    obstacles,
+)
 from braze.passes.host.footprint import Sizes, footprint
 
-# Bursts hold no buffers, so they allow for a host that is this much slower than the model's. GPT-2's training graphs,
-# at ratios of 5 and 5.5, take 20.8 ms without bursts on an H200's host, and 16.9 with them.
+# Bursts hold no buffers, only a library's workspace. Where that is small beside the program's memory, they allow for a
+# host this much slower than the model's. GPT-2's training graphs, at ratios of 5 and 5.5, take 20.8 ms without bursts
+# on an H200's host, and 16.9 with them.
 SLOWEST_HOST = 8
 # A burst must save the host this many times what it takes to launch.
 LEAST_GAIN = 2
@@ -44,6 +54,11 @@ def _joiners(module: Module, refused: set[Op]) -> set[Op]:
     return set(filter(may_join, module.main.ops))
 
 
+def _donated_bytes(module: Module) -> dict[Value, int]:
+    main, sizes = module.main, Sizes(module)
+    return {main.args[at]: sizes.estimate(type_of(main.args[at])) for at in main.attrs.get("braze.donated", ())}
+
+
 def _changes(module: Module) -> list[int]:
     """The bytes that each op takes from the allocator. A donated input goes back to it when it is released."""
     main, sizes = module.main, Sizes(module)
@@ -52,9 +67,7 @@ def _changes(module: Module) -> list[int]:
         changes[block.tenants[0][0]] += block.bytes
         if block.end is not None:
             changes[block.end] -= block.bytes
-    donated: dict[Value, int] = {
-        main.args[at]: sizes.estimate(type_of(main.args[at])) for at in main.attrs.get("braze.donated", ())
-    }
+    donated = _donated_bytes(module)
     for at, op in enumerate(main.ops):
         if op.name in ("host.input", "host.reuse") and op.operands[0] in donated:
             donated[op.result] = donated[op.operands[0]]
@@ -107,7 +120,8 @@ class MarkBursts(Pass):
         if stream_count(main) > 1 or bursts_of(main):
             return
         costs = Costs(module)
-        if self.when == "auto" and costs.is_bound_by_device(SLOWEST_HOST):
+        is_large = costs.is_too_large() or sum(_donated_bytes(module).values()) > MOST_BYTES
+        if self.when == "auto" and costs.is_bound_by_device(SLOWEST_HOST if is_large else HOST_MARGIN):
             return
         refused = {op for op, _ in obstacles(module)}
         if not refused and (self.when == "always" or not (costs.is_too_large() or costs.is_bound_by_device())):

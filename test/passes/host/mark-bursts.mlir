@@ -117,9 +117,28 @@ func.func private @grouped(!m, tensor<2x8x8xf32>, tensor<2xi32>) -> !m attribute
 
 // -----
 
-// Here the device takes about five times as long as the host. That is too long to spend a pool on, but not for bursts.
-// CHECK-LABEL: @between
+// Here the device takes about four times as long as the host, so only a slow host gains. A large program allows for one,
+// CHECK-LABEL: @between_and_large
 // CHECK-COUNT-3: burst = 0
+!m = tensor<8x8xf32>
+!tall = tensor<12288x8xf32>
+!wide = tensor<8x12288xf32>
+!large = tensor<12288x12288xf32>
+func.func @between_and_large(%x: !m, %w: !m, %tall: !tall, %wide: !wide) -> (!m, !large) {
+  %a = call @mm(%x, %w) : (!m, !m) -> !m
+  %b = call @mm(%a, %w) : (!m, !m) -> !m
+  %c = call @mm(%b, %w) : (!m, !m) -> !m
+  %d = call @outer(%tall, %wide) : (!tall, !wide) -> !large
+  return %c, %d : !m, !large
+}
+func.func private @mm(!m, !m) -> !m attributes {braze.target = "aten.mm.default", braze.kind = "library", braze.args = [{operand = 0}, {operand = 1}]}
+func.func private @outer(!tall, !wide) -> !large attributes {braze.target = "aten.mm.default", braze.kind = "library", braze.args = [{operand = 0}, {operand = 1}]}
+
+// -----
+
+// and a small one does not, since a library's workspace would add much to its memory.
+// CHECK-LABEL: @between
+// CHECK-NOT: burst
 !m = tensor<1152x1152xf32>
 func.func @between(%x: !m, %w: !m) -> !m {
   %a = call @mm(%x, %w) : (!m, !m) -> !m
