@@ -127,6 +127,7 @@ def test_the_oldest_versions_are_those_that_pip_is_told():
             versions.require(package, supported)
 
 
+@pytest.mark.sweep
 def test_an_old_torch_is_refused_clearly():
     script = """
 import torch, braze

@@ -304,7 +304,7 @@ def test_a_gpu_batch_norm_with_f32_parameters_keeps_its_statistics_in_f32():
     assert_same(torch.autograd.grad(compile_afresh(norm)(x), norm.parameters(), grad), want, rtol=1e-4, atol=2e-2)
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.sweep)])
 def test_the_gradient_of_cumprod_does_not_grow_with_its_length(dynamic, device):
     x = torch.rand(4, 300, device=device) * 0.2 + 0.9
     x[1, 0] = x[2, 7] = x[2, 200] = x[3, -1] = 0

@@ -44,7 +44,7 @@ def f(x, w):
 
 
 @pytest.mark.usefixtures("each_target")
-@pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
+@pytest.mark.parametrize("error", [KeyboardInterrupt, pytest.param(MemoryError, marks=pytest.mark.sweep)])
 @pytest.mark.parametrize("points", [2, pytest.param(100, marks=pytest.mark.sweep)])
 def test_a_compile_that_is_cut_short(error, points, device, tmp_path, monkeypatch):
     x, w = torch.randn(5, 8, device=device), torch.randn(8, 8, device=device)

@@ -157,6 +157,7 @@ def test_errors(capsys, monkeypatch):
         assert message in capsys.readouterr().err
 
 
+@pytest.mark.sweep
 def test_a_run_on_the_cpu(capsys, monkeypatch):
     monkeypatch.setenv("BRAZE_OPTIONS", "")
     assert cli.main(["bench", "cpu", "--only", "softmax_4k", "--backends", "eager", "braze"]) == 0

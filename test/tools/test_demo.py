@@ -1,7 +1,10 @@
 import runpy
 from pathlib import Path
 
+import pytest
 
+
+@pytest.mark.sweep
 def test_the_demo_tells_its_story_on_one_screen_and_then_shows_the_ir(capsys, monkeypatch):
     monkeypatch.setattr("sys.argv", ["demo.py", "--ir"])
     runpy.run_path(str(Path(__file__).parents[2] / "examples" / "demo.py"), run_name="__main__")

@@ -89,7 +89,11 @@ def plant_in_reuse(patch):
 # Each search starts at a seed that catches the fault, to save time. The simulator would catch a bad reuse by itself.
 @pytest.mark.parametrize(
     ("plant", "target", "start"),
-    [(plant_in_fusion, SIMULATED, 118), (plant_in_indexing, SIMULATED, 71), (plant_in_reuse, Settings(), 54)],
+    [
+        pytest.param(plant_in_fusion, SIMULATED, 118, marks=pytest.mark.sweep),
+        (plant_in_indexing, SIMULATED, 71),
+        pytest.param(plant_in_reuse, Settings(), 54, marks=pytest.mark.sweep),
+    ],
 )
 def test_planted_faults_are_caught_and_shrunk(plant, target, start):
     programs = (generate(seed, ELEMENTS, target) for seed in range(start, start + 300))

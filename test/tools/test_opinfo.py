@@ -6,7 +6,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 
+
+@pytest.mark.sweep
 def test_a_slice_of_the_sweep(device, tmp_path):
     # In a process of its own, since importing the database freezes torch's flags.
     braze = shutil.which("braze", path=Path(sys.executable).parent) or "braze"

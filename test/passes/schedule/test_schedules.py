@@ -139,6 +139,7 @@ def test_long_rows_of_odd_length(dtype, device):
         check(f, x, torch.randint(1003, (5,), device=device), grad=True, strict=True, rtol=rtol, atol=rtol)
 
 
+@pytest.mark.sweep
 def test_copies_of_the_code_are_bounded(device):
     """Each window of 6 x 6 would get 36 copies of every load and store."""
 

@@ -240,6 +240,7 @@ assert os.waitpid(child, 0)[1] == 0
 """
 
 
+@pytest.mark.sweep
 def test_a_process_needs_no_triton_forks_safely_and_starts_from_the_cache(tmp_path):
     environment = os.environ | {"BRAZE_OPTIONS": "", "BRAZE_CACHE_DIR": str(tmp_path), "PATH": ""}
     for start in ("cold", "warm"):

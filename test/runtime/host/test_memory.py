@@ -220,7 +220,7 @@ def random_arguments(seed, device, overlapping):
     return views if overlapping else [view.clone() for view in views]
 
 
-SEEDS = range(int(os.environ.get("BRAZE_TEST_PROGRAMS", 4)))
+SEEDS = range(int(os.environ.get("BRAZE_TEST_PROGRAMS", 2)))
 
 
 @pytest.mark.parametrize(

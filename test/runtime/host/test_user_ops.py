@@ -66,7 +66,7 @@ def bumped(x):
     bump[blocks(x.numel())](x, x.numel(), x.stride(0), BLOCK=64)
 
 
-@pytest.mark.parametrize("steps", [4, 40])
+@pytest.mark.parametrize("steps", [4, pytest.param(40, marks=pytest.mark.sweep)])
 def test_a_chain_takes_two_buffers(device, steps):
     def f(x):
         for _ in range(steps):
