@@ -19,6 +19,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
 
 from braze.dialects.graph import Location, Value, walk
+from braze.dialects.ops.callees import callee
 from braze.dialects.ops.tensor import CALL
 from braze.dialects.types import TensorType
 from braze.frontend.compat import internals
@@ -64,8 +65,15 @@ def _call(op: Any, args: Any, kwargs: Any) -> Any:
     return op(*args, **kwargs)
 
 
+def _is_empty(node: Node) -> bool:
+    return hasattr(node.target, "tags") and callee(str(node.target)).is_unspecified
+
+
 def _evaluate(node: Node, values: Mapping[Node, Any], caller: Caller) -> Any:
-    return caller(node.target, *map_arg((node.args, node.kwargs), values.__getitem__))
+    result = caller(node.target, *map_arg((node.args, node.kwargs), values.__getitem__))
+    if _is_empty(node):
+        result.untyped_storage().fill_(0)
+    return result
 
 
 def _again(root: Node, eager: Mapping[Node, Any], computed: Collection[Node], caller: Caller) -> Any:
@@ -160,6 +168,10 @@ class VerifyingExecutor(Executor):
     def _fuse(self, stages: dict[str, str] | None) -> None:
         """Also make the module return its draws and what it stores, after its outputs."""
         module = self.module
+        # An empty tensor may hold anything, so both sides can take zeros.
+        for op in module.main.ops if self.options.verify else ():
+            if op.name == "braze.empty":
+                op.name, op.attrs = "braze.constant", {"value": 0.0 if op.result.dtype.is_float else 0}
         live = {value for op in module.main.ops for value in op.results}
         is_fused = self.options.rng != "eager"
         draws = [self._values[x] for x in around_draws(self._graph.graph) if is_fused and self._values.get(x) in live]
@@ -204,7 +216,8 @@ class VerifyingExecutor(Executor):
             return False
         if not hasattr(target, "tags"):
             return _is_ours(node) or getattr(target, "__module__", None) in ("_operator", "math", "torch")
-        return call_kinds.is_repeatable(target) and node.meta.get("val") is not None
+        is_settled = call_kinds.is_repeatable(target) or (self.options.verify and _is_empty(node))
+        return is_settled and node.meta.get("val") is not None
 
     def _compare(self, inputs: list[Any], stored: dict[Value, Any]) -> None:
         eager = dict(zip(self._graph.graph.find_nodes(op="placeholder"), inputs, strict=False))
@@ -221,6 +234,8 @@ class VerifyingExecutor(Executor):
                     self._verify(node, stored[value], self._kernels[value], eager, computed)
                 eager[node] = stored[value]
                 computed.discard(node)
+            elif value in stored and isinstance(stored[value], int | float):
+                eager[node] = stored[value]
             if self._on_nan:
                 taints.add(node, eager)
         if self._on_nan and (first := taints.first()):

@@ -70,11 +70,31 @@ def test_verify_checks_past_draws_and_split_ops(f, device, monkeypatch):
         compile_afresh(f, verify=True)(torch.rand(4, 8, device=device, requires_grad=True))
 
 
-def test_verify_warns_of_what_it_cannot_check(device):
-    with pytest.warns(UserWarning, match=r"verify does not check .*test_verify.py.* cannot repeat aten.empty"):
-        compile_afresh(lambda x: torch.empty_like(x).index_copy(0, x.argsort(), x), verify=True)(
-            torch.rand(4, device=device)
-        )
+def test_verify_warns_of_what_it_cannot_check(device, monkeypatch):
+    monkeypatch.setattr("braze.frontend.fx.call_kinds.is_repeatable", lambda op: "sin" not in str(op))
+    with pytest.warns(UserWarning, match=r"verify does not check aten.cos .*test_verify.py.* cannot repeat aten.sin"):
+        compile_afresh(lambda x: x.sin().cos(), verify=True)(torch.rand(4, device=device))
+
+
+def written_in_part(x):
+    y = x * 2
+    y[:, :2].mul_(3)
+    return y
+
+
+@pytest.mark.filterwarnings("error:verify does not check")
+@pytest.mark.parametrize(
+    ("f", "dynamic"),
+    [
+        (written_in_part, False),
+        (lambda x: x.var(0), True),
+        (lambda x: torch.empty_like(x, dtype=torch.bool).index_copy(0, x[:, 0].argsort(), x > 0.5) * x, False),
+    ],
+)
+def test_verify_checks_what_follows_empty_tensors_and_numbers_from_sizes(f, dynamic, device):
+    x = torch.rand(3, 4, device=device, requires_grad=True)
+    got, want = compile_afresh(f, dynamic=dynamic, verify=True)(x), f(x)
+    torch.testing.assert_close((got, torch.autograd.grad(got.sum(), x)), (want, torch.autograd.grad(want.sum(), x)))
 
 
 @pytest.mark.sweep
